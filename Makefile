@@ -1,0 +1,29 @@
+# Each target sets up .venv on first use. REQUIREMENTS adds pins, as in: make test REQUIREMENTS=torch==2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.base
+	$(BIN)/ddpm-hf demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install $(REQUIREMENTS) -e .
+	touch $@
+
+$(VENV)/.dev: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install $(REQUIREMENTS) -e '.[dev]'
+	touch $@ $(VENV)/.base

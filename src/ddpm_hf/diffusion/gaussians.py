@@ -1,0 +1,35 @@
+"""Diagonal Gaussians: sampling, KL divergence and the discretised decoder."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+HALF_BIN = 1 / 255
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    log_variance: Tensor
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self.mean + torch.exp(0.5 * self.log_variance) * noise
+
+    def kl(self, other: "Gaussian") -> Tensor:
+        """KL(self ‖ other) in nats, for each element."""
+        log_ratio = self.log_variance - other.log_variance
+        distance = (self.mean - other.mean) ** 2 * torch.exp(-other.log_variance)
+        return 0.5 * (torch.expm1(log_ratio) - log_ratio + distance)
+
+    def log_bin_mass(self, x: Tensor) -> Tensor:
+        """Log of the mass on the 8-bit bin around x, the end bins open to infinity (eq. 13)."""
+        inverse_std = torch.exp(-0.5 * self.log_variance)
+        low = (x - HALF_BIN - self.mean) * inverse_std
+        high = (x + HALF_BIN - self.mean) * inverse_std
+        # Mirror every bin into the left tail, where log Φ keeps its precision.
+        centre, half_width = -(low + high).abs() / 2, HALF_BIN * inverse_std
+        near = torch.special.log_ndtr(centre + half_width)
+        far = torch.special.log_ndtr(centre - half_width)
+        inner = near + torch.log(-torch.expm1((far - near).clamp(max=-1e-12)))
+        darkest, brightest = torch.special.log_ndtr(high), torch.special.log_ndtr(-low)
+        return torch.where(x < HALF_BIN - 1, darkest, torch.where(x > 1 - HALF_BIN, brightest, inner))

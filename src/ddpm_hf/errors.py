@@ -1,0 +1,41 @@
+"""Errors that the command line prints as one line, and the checks that raise them."""
+
+import math
+from collections.abc import Collection
+from importlib.util import find_spec
+from numbers import Integral, Real
+from typing import Any
+
+
+class InputError(ValueError):
+    """Something that the user gave cannot be used; the message names it and the way out."""
+
+
+class RunError(RuntimeError):
+    """A job that started could not finish; the message says what was kept and what to do."""
+
+    exit_code = 1
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise InputError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}")
+
+
+def check_range(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    """Require a finite number with low <= value <= high."""
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and low <= value <= high):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InputError(f"{name} must be a {'whole ' if whole else ''}number {bounds}; got {value!r}")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def require_extra(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        package = module.replace("_", "-")
+        raise InputError(f"this needs {package}, from ddpm-hf's `{extra}` extra: pip install {package}")
