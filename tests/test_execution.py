@@ -1,0 +1,120 @@
+import copy
+
+import pytest
+import torch
+from diffusers import UNet2DModel
+from support import randomise, seeded
+
+from ddpm_hf import create_unet
+from ddpm_hf.execution import Network, NetworkCache, TrainableUNet, convolutions, norms, rewrite
+from ddpm_hf.execution.support import is_covered
+
+SMALL = {
+    "sample_size": 8,
+    "block_out_channels": (16, 32),
+    "norm_num_groups": 4,
+    "down_block_types": ("AttnDownBlock2D", "DownBlock2D"),
+    "up_block_types": ("UpBlock2D", "AttnUpBlock2D"),
+}
+COVERED = [
+    {},
+    {"attention_head_dim": None},
+    {"add_attention": False},
+    {"num_class_embeds": 3},
+    {"in_channels": 1, "out_channels": 2},
+    {"attention_head_dim": 12},
+]
+NOT_COVERED = [
+    {"act_fn": "mish"},
+    {"resnet_time_scale_shift": "scale_shift"},
+    {"downsample_type": "resnet"},
+    {"center_input_sample": True},
+    {"mid_block_type": None},
+]
+
+
+def inputs(unet, size=(8, 8), count=3):
+    x = torch.randn(count, unet.config.in_channels, *size, generator=seeded())
+    return x, torch.arange(count) * 330 + 1, torch.arange(count) if unet.config.num_class_embeds else None
+
+
+def relative_error(ours, theirs):
+    return float((ours - theirs).detach().norm() / theirs.detach().norm())
+
+
+@pytest.fixture(params=["usual", "large-input"])
+def every_path(request, monkeypatch):
+    """The forms meant for large inputs, on small ones."""
+    if request.param == "large-input":
+        monkeypatch.setattr(convolutions, "WINOGRAD_MIN_WORK", 0)
+        monkeypatch.setattr(convolutions, "WINOGRAD_MIN_CHANNELS", 0)
+        monkeypatch.setattr(norms, "AFFINE_MIN_VALUES", 0)
+        monkeypatch.setattr(rewrite, "MAX_SCORES", 0)
+
+
+@pytest.mark.parametrize("preset", ["tiny", "small", "cifar10", "lsun256"])
+def test_presets_match_the_stock_forward(preset):
+    unet = randomise(create_unet(preset))
+    x, t, _ = inputs(unet, (32, 32), 2)
+    with torch.no_grad():
+        expected = unet(x, t).sample
+    assert is_covered(unet)
+    assert relative_error(Network(unet, torch.float32)(x, t), expected) < 1e-5
+    assert relative_error(Network(unet, torch.bfloat16)(x, t), expected) < 0.03
+
+
+@pytest.mark.parametrize("config", COVERED + NOT_COVERED, ids=str)
+def test_outputs_and_gradients_match_on_odd_configs(config, every_path):
+    unet = randomise(UNet2DModel(**SMALL | config))
+    assert is_covered(unet) == (config in COVERED)
+    ours, (x, t, labels) = copy.deepcopy(unet), inputs(unet, (6, 10))
+    expected = unet(x, t, labels).sample
+    assert relative_error(Network(unet, torch.float32)(x, t, labels), expected) < 1e-5
+    expected.sin().sum().backward()
+    TrainableUNet(ours, torch.float32)(x, t, labels).sin().sum().backward()
+    for (name, theirs), mine in zip(unet.named_parameters(), ours.parameters()):
+        torch.testing.assert_close(mine.grad, theirs.grad, atol=3e-4, rtol=1e-3, msg=name)
+
+
+def test_bf16_gradients_are_close_with_and_without_recomputation(every_path):
+    unet = randomise(UNet2DModel(**SMALL))
+    x, t, _ = inputs(unet)
+    expected = torch.autograd.grad(unet(x, t).sample.square().mean(), list(unet.parameters()))
+    for switch in (unet.disable_gradient_checkpointing, unet.enable_gradient_checkpointing):
+        switch()
+        loss = TrainableUNet(unet, torch.bfloat16)(x, t).square().mean()
+        got = torch.autograd.grad(loss, list(unet.parameters()))
+        assert relative_error(*(torch.cat([g.flatten() for g in side]) for side in (got, expected))) < 0.05
+
+
+def test_training_forward_compiles_as_one_graph():
+    model = TrainableUNet(randomise(UNet2DModel(**SMALL)), torch.float32)
+    x, t, _ = inputs(model.unet)
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x, t), model(x, t))
+
+
+def test_dropout_keeps_its_share_and_the_mean():
+    torch.manual_seed(0)
+    dropped = rewrite._dropout(torch.ones(7, 33, 31, 31).contiguous(memory_format=torch.channels_last), 0.1)
+    assert float((dropped == 0).float().mean()) == pytest.approx(0.1, abs=0.003)
+    assert float(dropped.mean()) == pytest.approx(1, abs=0.004)
+
+
+def test_cache_notices_changed_weights_and_hooks():
+    unet, cache = randomise(UNet2DModel(**SMALL)), NetworkCache()
+    x, t, _ = inputs(unet)
+    first = cache.get(unet, torch.float32)
+    first(x, t)
+    assert cache.get(unet, torch.float32) is first
+    unet.conv_in.weight.data.neg_()
+    assert relative_error(cache.get(unet, torch.float32)(x, t), unet(x, t).sample) < 1e-5
+    unet.conv_out.register_forward_hook(lambda module, arguments, output: output * 0)
+    assert not cache.get(unet, torch.float32)(x, t).any()
+
+
+def test_sampling_ignores_dropout_in_either_path():
+    for config in ({}, {"act_fn": "mish"}):
+        unet = randomise(UNet2DModel(**SMALL, **config, dropout=0.5))
+        x, t, _ = inputs(unet)
+        expected = unet(x, t).sample
+        assert relative_error(Network(unet.train(), torch.float32)(x, t), expected) < 1e-5 and unet.training
