@@ -1,0 +1,68 @@
+"""Pictures and masks as callers hand them over: files, PIL images, arrays, or lists of those."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError, first_line
+from .pixels import to_unit
+from .reading import Source, open_picture, read_pixels, upright_size
+
+Given = Source | Sequence[Source] | Tensor | np.ndarray
+
+
+def read_batch(sources: Given, shape: tuple[int, int, int]) -> Tensor:
+    """Pictures for a model of `shape` (C, H, W), as (B, C, H, W) in [-1, 1]; float64, so they return exactly.
+
+    Files and PIL images are read as training reads them. Arrays are taken as the pipeline returns them:
+    `np` channels last and `pt` channels first, floats in [0, 1] or uint8.
+    """
+    if isinstance(sources, Tensor | np.ndarray):
+        x = as_unit_batch(sources)
+        if x.shape[1:] != shape:
+            raise InputError(f"image has shape {tuple(x.shape[1:])} (C, H, W), but the model takes {shape}")
+        return x * 2 - 1
+    if isinstance(sources, list | tuple):
+        return torch.cat([read_batch(source, shape) for source in sources])
+    try:
+        pixels = read_pixels(sources, shape[1:], shape[0])  # type: ignore[arg-type]
+    except (OSError, InputError) as error:
+        raise InputError(f"cannot read the picture {sources}: {first_line(error)}") from error
+    return as_unit_batch(pixels) * 2 - 1
+
+
+def read_masks(sources: Given, images: Any, size: tuple[int, int]) -> Tensor:
+    """Boolean (B, 1, H, W), true where a mask is white. Each has the model's size, or else its picture's."""
+    if isinstance(sources, Tensor | np.ndarray):
+        if isinstance(sources, np.ndarray) and sources.ndim == 3 and sources.shape[1:] == size:
+            sources = sources[..., None]
+        masks = as_unit_batch(sources)
+        sizes, allowed = [tuple(masks.shape[2:])], {size}
+    else:
+        listed = sources if isinstance(sources, list | tuple) else [sources]
+        masks = torch.cat([to_unit(read_batch(source, (1, *size))) for source in listed])
+        sizes = [_size_of(source, size) for source in listed]
+        allowed = {
+            size,
+            *(_size_of(image, size) for image in (images if isinstance(images, list | tuple) else [images])),
+        }
+    for height, width in set(sizes) - allowed:
+        expected = " or ".join(f"{h}x{w}" for h, w in sorted(allowed))
+        raise InputError(f"mask_image is {height}x{width} (height x width), but must be {expected} to fit the image")
+    return masks.mean(1, keepdim=True) >= 0.5
+
+
+def _size_of(source: Any, of_arrays: tuple[int, int]) -> tuple[int, int]:
+    return of_arrays if isinstance(source, Tensor | np.ndarray) else upright_size(open_picture(source))
+
+
+def as_unit_batch(array: Tensor | np.ndarray) -> Tensor:
+    """An `np` or `pt` picture, or batch of them, as float (B, C, H, W) in [0, 1]."""
+    x = torch.tensor(np.atleast_3d(array).copy()).movedim(-1, -3) if isinstance(array, np.ndarray) else array.cpu()
+    x = x.double() / 255 if x.dtype == torch.uint8 else x.double()
+    if not 0 <= x.min() <= x.max() <= 1:
+        raise InputError(f"arrays of pixels must lie in [0, 1] or be uint8; got {x.min():g} to {x.max():g}")
+    return x.reshape(-1, *(1, 1, *x.shape)[-3:])

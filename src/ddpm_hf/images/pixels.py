@@ -1,0 +1,45 @@
+"""Between 8-bit pixels and the model's range, and sheets of results."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..errors import InputError
+from .reading import MODES
+
+
+def from_pixels(pixels: Tensor) -> Tensor:
+    """Unsigned (B, H, W, C) to float (B, C, H, W) in [-1, 1] (section 3.3)."""
+    return pixels.permute(0, 3, 1, 2).float().contiguous() / (torch.iinfo(pixels.dtype).max / 2) - 1
+
+
+def to_unit(x: Tensor) -> Tensor:
+    return (x / 2 + 0.5).clamp(0, 1)
+
+
+def to_pixels(x: Tensor) -> Tensor:
+    """(B, C, H, W) in [-1, 1] to uint8 (B, H, W, C)."""
+    return (to_unit(x) * 255).round().to(torch.uint8).permute(0, 2, 3, 1)
+
+
+def to_pil(x: Tensor) -> list[Image.Image]:
+    if x.shape[1] not in MODES:
+        raise InputError(f'{x.shape[1]} channels make no picture; use output_type="np" or "pt"')
+    return [Image.fromarray(pixels.squeeze(2).numpy()) for pixels in to_pixels(x).cpu()]
+
+
+def grid(pictures: Sequence[Image.Image], columns: int | None = None) -> Image.Image:
+    """Pictures in rows on white, small ones enlarged by a whole factor so that their pixels stay sharp."""
+    columns = min(len(pictures), columns or math.ceil(math.sqrt(len(pictures))))
+    zoom, gap = max(1, 64 // max(pictures[0].size)), 2
+    width, height = (side * zoom for side in pictures[0].size)
+    rows = math.ceil(len(pictures) / columns)
+    sheet = Image.new(pictures[0].mode, (columns * (width + gap) + gap, rows * (height + gap) + gap), "white")
+    for index, picture in enumerate(pictures):
+        row, column = divmod(index, columns)
+        cell = picture.resize((width, height), Image.Resampling.NEAREST)
+        sheet.paste(cell, (gap + column * (width + gap), gap + row * (height + gap)))
+    return sheet

@@ -1,0 +1,5 @@
+"""The diffusers face of sampling."""
+
+from .pipeline import DDPMPipeline
+
+__all__ = ["DDPMPipeline"]

@@ -1,0 +1,152 @@
+"""A pipeline's parts: how they load and save, and how they become a denoiser and a sampler."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import diffusers
+import torch
+from diffusers import SchedulerMixin, UNet2DModel
+from diffusers.utils.torch_utils import randn_tensor
+from torch import Tensor
+
+from .. import samplers
+from ..classes import label_rows, no_class
+from ..diffusion import Diffusion
+from ..diffusion.schedules import spaced_timesteps
+from ..errors import InputError, check_range
+from ..execution import NetworkCache, compute_dtype, fingerprint, repays_compiling
+from ..notes import read_note
+from ..samplers import Denoiser, Sampler, Step, tuning
+from ..samplers.chains import Noise
+from ..samplers.fast import default_plan, fast
+from ..scheduler import DDPMScheduler
+from ..unet import picture_shape
+
+SAMPLERS = ("ddpm", "ddim", "fast")
+Generators = torch.Generator | list[torch.Generator] | None
+
+
+class PipelineBase(diffusers.DDPMPipeline):
+    unet: UNet2DModel
+    scheduler: Any
+
+    def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin) -> None:
+        if type(scheduler) is diffusers.DDPMScheduler:
+            scheduler = DDPMScheduler.from_scheduler(scheduler)
+        super().__init__(unet, scheduler)
+        self._networks = NetworkCache()
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+        """As diffusers' own, except that pickled weights load only with `use_safetensors=False`."""
+        try:
+            return super().from_pretrained(str(pretrained_model_name_or_path), **{"use_safetensors": True} | kwargs)
+        except OSError as error:
+            if "safetensors" not in str(error) or "use_safetensors" in kwargs:
+                raise
+            raise OSError(
+                f"{pretrained_model_name_or_path} has no readable safetensors weights. If it has a pickled .bin "
+                "that you trust, convert it with from_pretrained(..., use_safetensors=False).save_pretrained(...)"
+            ) from error
+
+    def save_pretrained(self, save_directory: Any, safe_serialization: bool = True, *args: Any, **kwargs: Any) -> None:
+        if not safe_serialization:
+            raise InputError("safe_serialization=False would write a pickle; weights are saved as safetensors")
+        for part in (self.unet, self.scheduler):
+            if part.config.get("_name_or_path"):  # may be a path on this machine
+                part.register_to_config(_name_or_path="")
+        super().save_pretrained(save_directory, True, *args, **kwargs)
+
+    def to_json_string(self) -> str:
+        """Name stock's classes, so that the saved model opens without this package."""
+        index = json.loads(super().to_json_string())
+        index.pop("_name_or_path", None)
+        index["_class_name"] = "DDPMPipeline"
+        if isinstance(self.scheduler, DDPMScheduler):
+            index["scheduler"] = ["diffusers", "DDPMScheduler"]
+        return json.dumps(index, indent=2, sort_keys=True) + "\n"
+
+    @property
+    def ddpm_scheduler(self) -> DDPMScheduler:
+        """Ours, with the settings of whichever scheduler is on the pipeline."""
+        is_ours = isinstance(self.scheduler, DDPMScheduler)
+        return self.scheduler if is_ours else DDPMScheduler.from_scheduler(self.scheduler)
+
+    @property
+    def diffusion(self) -> Diffusion:
+        return self.ddpm_scheduler.diffusion
+
+    @property
+    def picture_shape(self) -> tuple[int, int, int]:
+        return picture_shape(self.unet)
+
+    def fit_signature(self) -> str:
+        return tuning.signature(fingerprint(self.unet), self.diffusion, self.picture_shape)
+
+    def denoiser(
+        self,
+        count: int,
+        precision: str = "auto",
+        class_labels: Any = None,
+        guidance_scale: float = 1.0,
+        steps: int = 1,
+    ) -> Denoiser:
+        """The network for `count` pictures; `steps` says how long the job is."""
+        check_range("guidance_scale", guidance_scale, 0)
+        if guidance_scale != 1 and (class_labels is None or no_class(self.unet) is None):
+            raise InputError("guidance_scale needs class_labels and a model trained with --class_conditional")
+        device, (_, height, width) = self._execution_device, self.picture_shape
+        dtype = compute_dtype(precision, device)
+        if precision == "auto" and device.type != "cpu" and self.unet.dtype == torch.float16:
+            dtype = torch.float16
+        network = self._networks.get(self.unet, dtype, repays_compiling(device, steps * count * height * width))
+        labels = label_rows(self.unet, class_labels, count)
+        return Denoiser(network, None if labels is None else labels.to(device), no_class(self.unet), guidance_scale)
+
+    def _noise(self, generator: Generators, count: int) -> Noise:
+        if isinstance(generator, list) and len(generator) != count:
+            raise InputError(f"got a list of {len(generator)} generators for {count} pictures")
+        device = self._execution_device
+        return lambda like: randn_tensor(tuple(like.shape), generator, device, torch.float32)
+
+    def _start(self, latents: Tensor | None, count: int, noise: Noise) -> Tensor:
+        """x_T."""
+        shape = (count, *self.picture_shape)
+        if latents is None:
+            return noise(torch.empty(shape, device="meta"))
+        if latents.shape != shape:
+            raise InputError(f"latents have shape {tuple(latents.shape)}, but the model needs {shape}")
+        return latents.to(self._execution_device, torch.float32)
+
+    def _sampler(self, name: str, count: int, start: int, like: Tensor, noise: Noise, fitted: bool = True) -> Sampler:
+        """`count` steps from timestep `start` to the clean picture.
+
+        Beside the public names there is `quiet`: the paper's chain with β̃ in place of β, which is far too
+        noisy over long strides. It serves where a few steps must be random or have no memory.
+        """
+        scheduler = self.ddpm_scheduler
+        diffusion, is_whole = scheduler.diffusion, start == len(scheduler) - 1
+        if name == "fast":
+            record = read_note(scheduler, "fast_sampler") if fitted and is_whole else None
+            plan = tuning.stored_plan(record, count, self.fit_signature) or default_plan(diffusion, count, start)
+            return fast(diffusion, plan, like)
+        timesteps = scheduler.grid(count) if is_whole else spaced_timesteps(start + 1, count, "linspace")
+        if name == "quiet":
+            diffusion = diffusion.with_small_variance()
+        return (
+            samplers.ddim(diffusion, timesteps) if name == "ddim" else samplers.ancestral(diffusion, timesteps, noise)
+        )
+
+    def _steps(self, denoiser: Denoiser, sampler: Sampler, x: Tensor) -> Iterator[Step]:
+        with self.progress_bar(total=len(sampler.timesteps)) as progress:
+            for step in samplers.run(denoiser, sampler, x):
+                yield step
+                progress.update()
+        self.maybe_free_model_hooks()
+
+    def _step_count(self, num_inference_steps: int | None) -> int:
+        total = self.scheduler.config.num_train_timesteps
+        count = total if num_inference_steps is None else num_inference_steps
+        check_range("num_inference_steps", count, 1, total, whole=True)
+        return count

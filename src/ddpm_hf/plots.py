@@ -1,0 +1,57 @@
+"""Line plots, through the optional matplotlib."""
+
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from .errors import InputError, require_extra
+from .storage import LOG_FILE
+
+
+def new_figure(panels: int = 1) -> tuple[Any, Any]:
+    require_extra("matplotlib", "plots")
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.6 * panels, 3.4), layout="constrained")
+    return figure, figure.subplots(1, panels, squeeze=False)[0]
+
+
+def render(figure: Any) -> Image.Image:
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=100)
+    return Image.open(buffer).convert("RGB")
+
+
+def rate_distortion(table: Sequence[dict[str, float]]) -> Image.Image:
+    """The three panels of the paper's figure 5."""
+    names = {
+        "reverse_steps": "Reverse steps done",
+        "rate": "Rate (bits/dim)",
+        "rmse": "Distortion (RMSE, 0..255)",
+    }
+    figure, panels = new_figure(3)
+    for axes, (x, y) in zip(panels, [("reverse_steps", "rmse"), ("reverse_steps", "rate"), ("rate", "rmse")]):
+        axes.plot([row[x] for row in table], [row[y] for row in table], "o-")
+        axes.set(xlabel=names[x], ylabel=names[y])
+    return render(figure)
+
+
+def loss(run_folder: Path) -> Image.Image:
+    if not (run_folder / LOG_FILE).is_file():
+        raise InputError(f"{run_folder} has no {LOG_FILE}; name the --output_dir of a training run")
+    # A line still being written has no newline yet.
+    records = [json.loads(line) for line in (run_folder / LOG_FILE).read_text().split("\n")[:-1]]
+    figure, panels = new_figure(2)
+    for axes, key, title in zip(
+        panels, ("loss", "held_out_loss"), ("Training loss", "Held-out error in ε, EMA weights")
+    ):
+        points = [(record["step"], record[key]) for record in records if record.get(key) is not None]
+        axes.plot([step for step, _ in points], [value for _, value in points], ".-" if len(points) < 40 else "-")
+        axes.set(xlabel="Step", title=title, yscale="log" if points else "linear")
+    return render(figure)

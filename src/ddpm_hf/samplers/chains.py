@@ -1,0 +1,54 @@
+"""Samplers that take one step at a time, with no memory."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..diffusion import Diffusion
+from ..diffusion.process import mix, per_picture
+from .loop import Sampler
+
+Noise = Callable[[Tensor], Tensor]  # standard normal noise shaped like its argument
+
+
+def ancestral(diffusion: Diffusion, timesteps: Sequence[int], noise: Noise) -> Sampler:
+    """Algorithm 2 of the paper."""
+    following = [*timesteps[1:], -1]
+
+    def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        t, t_prev = timesteps[index], following[index]
+        prediction = diffusion.clip(diffusion.predict(output, x, t))
+        z = noise(x) if t_prev >= 0 else torch.zeros_like(x)
+        return prediction.x0, diffusion.p_sample(prediction, x, t, t_prev, z)
+
+    return Sampler(timesteps, advance)
+
+
+def ddim(diffusion: Diffusion, timesteps: Sequence[int]) -> Sampler:
+    """Song, Meng and Ermon 2021, with η = 0. As in diffusers, x̂_0 is clipped and the direction is not."""
+    following = [*timesteps[1:], -1]
+
+    def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        t, t_prev = timesteps[index], following[index]
+        prediction = diffusion.predict(output, x, t)
+        clipped = diffusion.clip(prediction).x0
+        of_x0, of_x = diffusion.ddim_weights(t, t_prev)
+        correction = per_picture(diffusion.scales(t_prev)[0], x) * (clipped - prediction.x0)
+        return clipped, mix(of_x0, prediction.x0, of_x, x) + correction
+
+    return Sampler(timesteps, advance)
+
+
+def foreign(scheduler: Any, count: int, generator: Any) -> Sampler:
+    """Any other diffusers scheduler, used as it is."""
+    scheduler.set_timesteps(count)
+    extra = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+
+    def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor | None, Tensor]:
+        result = scheduler.step(output, scheduler.timesteps[index], x, **extra)
+        return getattr(result, "pred_original_sample", None), result.prev_sample
+
+    return Sampler(scheduler.timesteps, advance, lambda x: x * scheduler.init_noise_sigma, scheduler.scale_model_input)

@@ -1,0 +1,154 @@
+"""The `fast` sampler: each next state is a linear mix of the state and the estimates of x_0 so far.
+
+With no preparation the mix is a predictor-corrector for the probability-flow ODE. `tuning` fits it to a model.
+"""
+
+import base64
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..diffusion import Diffusion
+from .loop import Sampler
+
+HISTORY = 4
+TERMS = HISTORY + 3  # the state, the latest estimates, the first estimate, the starting noise
+RINGS = 7
+# Above this noise-to-signal ratio a state is pure noise, and an ε output's error would be multiplied by it.
+MAX_SIGMA = 160.0
+DEFAULT_POWER = 0.3
+
+
+@dataclass(frozen=True)
+class Plan:
+    timesteps: list[int]
+    weights: Tensor  # (steps, TERMS, bands): one band, or two for each ring of `Spectrum`
+
+    def to_json(self) -> dict[str, Any]:
+        packed = base64.b64encode(self.weights.numpy().astype("<f4").tobytes()).decode()
+        return {"timesteps": self.timesteps, "weights": packed}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Plan":
+        weights = torch.tensor(np.frombuffer(base64.b64decode(record["weights"]), "<f4"))
+        return cls(record["timesteps"], weights.view(len(record["timesteps"]), TERMS, -1))
+
+
+class Spectrum:
+    """Pictures by brightness and colour, and by rings of spatial frequency.
+
+    Coarse shapes settle early in the chain and fine detail late, so each band wants its own mix.
+    """
+
+    def __init__(self, like: Tensor) -> None:
+        channels, height, width = like.shape[1:]
+        self.size = height, width
+        # An orthonormal cosine basis of the channels, whose first vector is their mean.
+        index = torch.arange(channels)
+        basis = torch.cos(math.pi * index[:, None] * (index + 0.5) / channels)
+        self.basis = (basis / basis.norm(dim=1, keepdim=True)).to(like.device)
+        cycles = torch.hypot(torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width)) * max(self.size)
+        octaves = cycles.clamp(min=1).log2() / math.log2(max(2.0, 0.75 * max(self.size)))
+        ring = torch.where(cycles == 0, 0, 1 + (octaves * (RINGS - 1)).long().clamp(max=RINGS - 2))
+        self.band = (ring + RINGS * (index > 0)[:, None, None]).to(like.device)
+
+    def of(self, x: Tensor) -> Tensor:
+        return torch.fft.rfft2(torch.einsum("kc,bchw->bkhw", self.basis, x), norm="ortho")
+
+    def mix(self, terms: list[Tensor], weights: Tensor) -> Tensor:
+        """The picture whose spectrum is `terms` weighted by (TERMS, bands)."""
+        mixed = sum(weight * term for weight, term in zip(weights.to(self.band.device)[:, self.band], terms))
+        return torch.einsum("kc,bkhw->bchw", self.basis, torch.fft.irfft2(mixed, self.size, norm="ortho"))
+
+
+class Terms:
+    """What a step mixes, in the order of a plan's weights. Until there is history, the first estimate repeats."""
+
+    def __init__(self) -> None:
+        self.recent: deque[Tensor] = deque(maxlen=HISTORY)
+        self.first: list[Tensor] = []
+
+    def add(self, x: Tensor, x0: Tensor) -> list[Tensor]:
+        if not self.first:
+            self.first = [x0, x]
+            self.recent.extend([x0] * HISTORY)
+        self.recent.appendleft(x0)
+        return [x, *self.recent, *self.first]
+
+
+def fast(diffusion: Diffusion, plan: Plan, like: Tensor) -> Sampler:
+    terms = Terms()
+    spectrum = Spectrum(like) if plan.weights.shape[2] > 1 else None
+
+    def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        x0, weights = diffusion.predict(output, x, plan.timesteps[index]).x0, plan.weights[index]
+        if spectrum:
+            return x0, spectrum.mix(terms.add(spectrum.of(x), spectrum.of(x0)), weights)
+        mixed = torch.zeros_like(x)
+        for weight, term in zip(weights[:, 0].tolist(), terms.add(x, x0)):
+            if weight:
+                mixed.add_(term, alpha=weight)
+        return x0, mixed
+
+    return Sampler(plan.timesteps, advance)
+
+
+def _sigmas(diffusion: Diffusion, start: int) -> np.ndarray:
+    """Noise-to-signal ratios of the timesteps that a plan from `start` may use."""
+    sigmas = diffusion.snr(torch.arange(start + 1)).rsqrt().numpy()
+    return sigmas[: max(1, int((sigmas <= MAX_SIGMA).sum()))]
+
+
+def warped_timesteps(diffusion: Diffusion, count: int, start: int, last_sigma: float, power: float) -> list[int]:
+    """Up to `count` distinct timesteps, evenly spaced in arctan(σ^power): densest where σ is near 1."""
+    sigmas = _sigmas(diffusion, start)
+    count = min(count, len(sigmas))
+    warped = np.arctan(sigmas**power)
+    lowest = min(int(np.abs(sigmas - last_sigma).argmin()), len(sigmas) - count, len(sigmas) // (2 * count))
+    targets = np.linspace(warped[-1], warped[lowest], count)[::-1]
+    rising = np.interp(targets, warped, np.arange(len(sigmas))).round().astype(int)
+    # Where targets crowd onto one timestep, push them apart.
+    ramp = np.arange(count)
+    rising = np.minimum(np.maximum.accumulate(rising - ramp), len(sigmas) - count) + ramp
+    return rising[::-1].tolist()
+
+
+def solver_plan(diffusion: Diffusion, timesteps: list[int]) -> Plan:
+    """UniPC of order 2 (Zhao et al. 2023), written as weights.
+
+    With λ = log(√ᾱ / √(1 - ᾱ)), the ODE says that x / √(1 - ᾱ) grows by the integral of e^λ x̂_0 dλ. Each step
+    extrapolates x̂_0 over its own interval, and redoes the previous interval now that its far end is known.
+    """
+    t = torch.tensor(timesteps)
+    lam, noise = 0.5 * diffusion.snr(t).log().numpy(), diffusion.scales(t)[1].numpy()
+    weights, predicted = np.zeros((len(t), TERMS)), np.zeros(2)
+    for i in range(len(t) - 1):
+        row = np.zeros(3)
+        if i > 0:
+            row[1:] -= predicted
+            row += _quadratic_weights(lam[i - 2 : i + 1][::-1]) if i > 1 else predicted[0] * np.array([0.5, 0.5, 0])
+        slope = 0.5 * (lam[i + 1] - lam[i]) / (lam[i] - lam[i - 1]) if i > 0 else 0.0
+        predicted = (np.exp(lam[i + 1]) - np.exp(lam[i])) * np.array([1 + slope, -slope])
+        row[:2] += predicted
+        weights[i, 0], weights[i, 1:4] = noise[i + 1] / noise[i], noise[i + 1] * row
+    weights[-1, 1] = 1
+    return Plan(timesteps, torch.from_numpy(weights).float()[:, :, None])
+
+
+def _quadratic_weights(nodes: np.ndarray) -> np.ndarray:
+    """Weights on values at three `nodes` that integrate e^λ times their parabola from nodes[1] to nodes[0]."""
+    h = nodes[0] - nodes[1]
+    moments = [-np.expm1(-h)]  # of u^k e^u over [-h, 0], by parts
+    for k in (1, 2):
+        moments.append(-((-h) ** k) * np.exp(-h) - k * moments[-1])
+    return np.exp(nodes[0]) * np.linalg.solve(np.vander(nodes - nodes[0], increasing=True).T, moments)
+
+
+def default_plan(diffusion: Diffusion, count: int, start: int) -> Plan:
+    # With few steps, one spent on nearly invisible noise is wasted.
+    return solver_plan(diffusion, warped_timesteps(diffusion, count, start, 8 / count**2, DEFAULT_POWER))

@@ -1,0 +1,60 @@
+"""The sampling loop. The pipeline, previews, figures, editing and tuning all consume it."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """A network with its conditioning: (x_t, t) to an output in the network's own terms."""
+
+    network: Callable[[Tensor, Any, Tensor | None], Tensor]
+    labels: Tensor | None = None
+    no_class: int | None = None
+    guidance_scale: float = 1.0
+
+    def __call__(self, x: Tensor, t: Any) -> Tensor:
+        if self.labels is None or self.no_class is None or self.guidance_scale == 1:
+            return self.network(x, t, self.labels)
+        # Classifier-free guidance (Ho and Salimans 2022), on the mean and not on a learned variance.
+        both = torch.cat([self.labels, torch.full_like(self.labels, self.no_class)])
+        labelled, unlabelled = self.network(torch.cat([x, x]), t, both).chunk(2)
+        channels = x.shape[1]
+        labelled[:, :channels] += (self.guidance_scale - 1) * (labelled - unlabelled)[:, :channels]
+        return labelled
+
+
+@dataclass
+class Step:
+    index: int
+    t: Any  # where the network was evaluated
+    x0: Tensor | None  # its estimate of the clean picture; not all of diffusers' schedulers give one
+    x: Tensor  # the next state; a consumer may replace it
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """`advance(index, x, output)` gives x̂_0 and the next state. It may keep history, so use a sampler once."""
+
+    timesteps: Sequence[Any]
+    advance: Callable[[int, Tensor, Tensor], tuple[Tensor | None, Tensor]]
+    begin: Callable[[Tensor], Tensor] = lambda x: x
+    scale_input: Callable[[Tensor, Any], Tensor] = lambda x, t: x
+
+
+def run(denoiser: Denoiser, sampler: Sampler, x: Tensor) -> Iterator[Step]:
+    """One step for each network evaluation."""
+    x = sampler.begin(x)
+    for index, t in enumerate(sampler.timesteps):
+        step = Step(index, t, *sampler.advance(index, x, denoiser(sampler.scale_input(x, t), t)))
+        yield step
+        x = step.x
+
+
+def final(steps: Iterable[Step]) -> Tensor:
+    return deque(steps, maxlen=1)[0].x
