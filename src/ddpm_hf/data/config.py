@@ -1,0 +1,48 @@
+"""Where the pictures are, and how to read them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InputError, check_range
+from ..options import check_options, option
+
+MAX_RESOLUTION = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    train_data_dir: str | Path | None = option(None, "a folder of pictures, searched to any depth", group="data")
+    dataset_name: str | Path | None = option(None, "a Hub dataset id, or a local dataset folder or file")
+    dataset_config_name: str | None = option(None, "the dataset's configuration, if it has several")
+    split: str | None = option(None, "the split to read (default: train, or the only one)")
+    image_column: str | None = option(None, "the column of pictures, if there are several")
+    label_column: str | None = option(None, "the column of classes, if there are several")
+    resolution: str | int | tuple[int, int] | None = option(
+        None, "SIDE or HEIGHTxWIDTH (default: the pictures' own size up to 256, otherwise at most 64)"
+    )
+    channels: int | None = option(
+        None, "1 is grey, 3 colour, 4 keeps alpha (default: grey if every picture is)", choices=(1, 3, 4)
+    )
+    center_crop: bool = option(True, "crop about the centre; otherwise at random, each time a picture is used")
+    preserve_input_precision: bool = option(False, "keep 16 bits of deep grey pictures")
+    skip_damaged: bool = option(False, "leave out pictures that cannot be read, instead of stopping")
+    cache_dir: str | Path | None = option(None, "for downloads and decoded pictures (default: HF_HOME)")
+    dataloader_num_workers: int = option(0, "threads that decode pictures; 0 picks for you", within=(0, 256))
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.dataset_name is None and self.train_data_dir is None:
+            raise InputError("name the pictures with --train_data_dir FOLDER or --dataset_name NAME")
+        for side in self.size or ():
+            check_range("--resolution", side, 1, MAX_RESOLUTION, whole=True)
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """`resolution` as (height, width)."""
+        if self.resolution is None or isinstance(self.resolution, tuple):
+            return self.resolution
+        match = re.fullmatch(r"(\d+)(?:[x,](\d+))?", str(self.resolution).lower())
+        if not match:
+            raise InputError(f"--resolution must look like 64 or 48x64; got {self.resolution!r}")
+        return int(match[1]), int(match[2] or match[1])
