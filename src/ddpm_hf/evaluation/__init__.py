@@ -1,0 +1,1 @@
+"""Scores of a model, or of a folder of samples, against data."""

@@ -1,0 +1,127 @@
+"""Sample quality: samples against real pictures, in the features of one or two networks."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from accelerate import PartialState
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..data.cache import Pictures
+from ..errors import InputError
+from ..execution import compute_dtype
+from ..images import grid, to_pil
+from ..launch import on_main
+from ..storage import cache_root, updated_files
+from . import statistics
+from .config import DINO_METRICS, INCEPTION_METRICS, EvaluationConfig
+from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
+from .spread import Tick, over_pictures
+from .subjects import Samples
+
+PUBLISHED_COUNT = 50_000
+SHEET_ROWS, SHEET_NEIGHBOURS = 8, 5
+
+
+def load_networks(config: EvaluationConfig, device: torch.device) -> list[tuple[FeatureNetwork, list[str]]]:
+    """Each network that is needed, with the metrics that it serves."""
+    networks = []
+    if names := [name for name in config.names if name in INCEPTION_METRICS]:
+        networks.append((inception(config.inception_weights, device), names))
+    if names := [name for name in config.names if name in DINO_METRICS]:
+        networks.append((dinov2(config.dinov2_model, device, compute_dtype(config.precision, device)), names))
+    return networks
+
+
+def real_features(network: FeatureNetwork, real: Pictures, cache_dir: str | Path | None) -> Tensor:
+    key = xxhash.xxh3_128_hexdigest(f"{real.digest} {real.shape} {network.identity}".encode())
+    folder, state = cache_root(cache_dir) / "features" / key, PartialState()
+
+    def read() -> np.ndarray | None:
+        with suppress(OSError, SafetensorError):
+            return load_file(folder / "features.safetensors")["features"].numpy()
+        return None
+
+    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
+        tick()
+        return network(real.batch(numbers))
+
+    if (cached := on_main(state, read)) is not None:
+        return torch.from_numpy(cached)
+    features = over_pictures(job, len(real), PICTURES_AT_ONCE, "Real features")
+    if state.is_main_process:
+        with updated_files(folder) as staging:
+            save_file({"features": features}, staging / "features.safetensors")
+    return features
+
+
+def score_samples(
+    samples: Samples,
+    real: Pictures,
+    networks: list[tuple[FeatureNetwork, list[str]]],
+    config: EvaluationConfig,
+) -> dict[str, dict[str, Any]]:
+    if min(samples.count, len(real)) <= statistics.NEIGHBOURS:
+        raise InputError(f"scores need at least 4 samples and 4 real pictures; got {samples.count} and {len(real)}")
+
+    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
+        x = samples.batch(numbers)
+        tick()
+        return torch.cat([network(x) for network, _ in networks], dim=1)
+
+    of_real = [real_features(network, real, config.cache_dir) for network, _ in networks]
+    of_samples = over_pictures(job, samples.count, samples.batch_size, "Samples")
+    scores = {}
+    for (network, names), theirs, ours in zip(
+        networks, of_real, of_samples.split([part.shape[1] for part in of_real], 1)
+    ):
+        caveats = [] if network.is_published else [f"{network.name} is not known to be the published feature network"]
+        if min(samples.count, len(real)) < PUBLISHED_COUNT:
+            caveats.append(f"published scores use {PUBLISHED_COUNT:,} samples and as many real pictures")
+        for name in names:
+            measured = (
+                _nearest(samples, real, ours, theirs, config)
+                if name == "nearest"
+                else {"value": _measure(name, ours, theirs)}
+            )
+            scores[name] = measured | {
+                "count": samples.count,
+                "real_count": len(real),
+                "feature_network": network.name,
+                **samples.origin,
+                "comparable": not caveats,
+                "note": f"Not comparable with published scores: {'; '.join(caveats)}" if caveats else None,
+            }
+    return scores
+
+
+def _measure(name: str, ours: Tensor, theirs: Tensor) -> float:
+    if name == "is":
+        return statistics.inception_score(ours[:, INCEPTION_FEATURES:])
+    if name in INCEPTION_METRICS:
+        ours, theirs = ours[:, :INCEPTION_FEATURES], theirs[:, :INCEPTION_FEATURES]
+    if name in ("fid", "fd_dinov2"):
+        return statistics.frechet_distance(ours, theirs)
+    if name in ("kid", "kid_dinov2"):
+        return statistics.kernel_distance(ours, theirs)
+    return statistics.share_inside(ours, theirs) if name == "precision" else statistics.share_inside(theirs, ours)
+
+
+def _nearest(
+    samples: Samples, real: Pictures, ours: Tensor, theirs: Tensor, config: EvaluationConfig
+) -> dict[str, Any]:
+    """The likeliest copies, each beside its nearest real pictures. The value is 0 for copies and near 1 for none."""
+    distances, neighbours = statistics.nearest(ours, theirs, SHEET_NEIGHBOURS)
+    among_real = statistics.nearest(theirs, theirs, 2)[0][:, 1].median().clamp(min=1e-12)
+    suspects, sheet = distances[:, 0].argsort()[:SHEET_ROWS], Path(config.output_dir) / "nearest.png"
+    if PartialState().is_main_process:
+        drawn = samples.batch(suspects.numpy()).cpu()
+        rows = [torch.cat([x[None], real.batch(near.numpy())]) for x, near in zip(drawn, neighbours[suspects])]
+        sheet.parent.mkdir(parents=True, exist_ok=True)
+        grid(to_pil(torch.cat(rows)), len(rows[0])).save(sheet)
+    return {"value": float(distances[:, 0].median() / among_real), "sheet": str(sheet)}

@@ -1,0 +1,66 @@
+"""Distances between two sets of features, each (count, dimensions)."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+KID_SUBSETS, KID_SUBSET_SIZE = 100, 1000
+NEIGHBOURS = 3
+INCEPTION_SPLITS = 10
+ROWS_AT_ONCE = 1024
+
+
+def frechet_distance(a: Tensor, b: Tensor) -> float:
+    """Between Gaussians fitted to each (Heusel et al. 2017)."""
+    a, b = a.double(), b.double()
+    spread_a, spread_b = a.T.cov(), b.T.cov()
+    # tr √(AB) = tr √(√A B √A), which is symmetric, and so stable when there are few samples.
+    values, vectors = torch.linalg.eigh(spread_a)
+    root = vectors * values.clamp(min=0).sqrt()
+    overlap = torch.linalg.eigvalsh(root.T @ spread_b @ root).clamp(min=0).sqrt().sum()
+    return max(0.0, float((a.mean(0) - b.mean(0)).square().sum() + spread_a.trace() + spread_b.trace() - 2 * overlap))
+
+
+def kernel_distance(a: Tensor, b: Tensor, seed: int = 0) -> float:
+    """KID (Bińkowski et al. 2018): the unbiased MMD² under a cubic kernel, averaged over random subsets."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def mean_kernel(x: Tensor, y: Tensor) -> Tensor:
+        kernel = (x @ y.T / x.shape[1] + 1) ** 3
+        return (kernel.sum() - kernel.trace()) / (len(x) * (len(x) - 1)) if x is y else kernel.mean()
+
+    estimates = []
+    for _ in range(1 if max(len(a), len(b)) <= KID_SUBSET_SIZE else KID_SUBSETS):
+        x, y = (full[torch.randperm(len(full), generator=generator)[:KID_SUBSET_SIZE]].double() for full in (a, b))
+        estimates.append(mean_kernel(x, x) + mean_kernel(y, y) - 2 * mean_kernel(x, y))
+    return float(torch.stack(estimates).mean())
+
+
+def inception_score(logits: Tensor) -> float:
+    """exp E KL(p(y | x) ‖ p(y)), averaged over ten splits (Salimans et al. 2016)."""
+    splits = max(1, min(INCEPTION_SPLITS, len(logits) // INCEPTION_SPLITS))
+    scores = []
+    # Interleaved, because samples may come sorted by class.
+    for part in (logits[start::splits].double().softmax(1) for start in range(splits)):
+        scores.append((torch.xlogy(part, part) - torch.xlogy(part, part.mean(0))).sum(1).mean().exp())
+    return float(torch.stack(scores).mean())
+
+
+def _distances(a: Tensor, b: Tensor) -> Iterator[Tensor]:
+    return (torch.cdist(rows, b) for rows in a.split(ROWS_AT_ONCE))
+
+
+def nearest(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For each row of `a`, the distances to its nearest rows of `b`, and their indices."""
+    found = [block.topk(min(count, len(b)), largest=False) for block in _distances(a, b)]
+    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+
+
+def share_inside(points: Tensor, manifold: Tensor) -> float:
+    """The share of `points` in some ball that reaches from a row of `manifold` to its third neighbour.
+
+    Samples inside the data is precision; data inside the samples is recall (Kynkäänniemi et al. 2019).
+    """
+    radii = nearest(manifold, manifold, NEIGHBOURS + 1)[0][:, -1]
+    return float(torch.cat([(block <= radii).any(1) for block in _distances(points, manifold)]).float().mean())

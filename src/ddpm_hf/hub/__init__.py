@@ -1,0 +1,1 @@
+"""Publishing: the model folder, its card, and the upload."""

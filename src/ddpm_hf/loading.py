@@ -1,0 +1,50 @@
+"""Opening a MODEL: a Hub id, a model folder, a run folder or one of its checkpoints."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from .checkpoint_folders import STATE_JSON, check_whole, exported_step, newest_whole
+from .errors import InputError, first_line
+from .execution import best_device
+from .pipeline import DDPMPipeline
+from .storage import RUN_MARKER
+
+logger = logging.getLogger(__name__)
+
+
+def is_picture_folder(model: str | os.PathLike) -> bool:
+    """A folder that is neither a model nor a run."""
+    folder = Path(model).expanduser()
+    return folder.is_dir() and not any((folder / name).exists() for name in ("model_index.json", RUN_MARKER, "unet"))
+
+
+def resolve_model(model: str | os.PathLike) -> str:
+    """The folder or Hub id to load. A run that was cut short resolves to its newest whole checkpoint."""
+    name, folder = str(model), Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise InputError(f"the model folder {name} does not exist")
+        return name
+    if (folder / RUN_MARKER).exists() and (checkpoint := newest_whole(folder, after=exported_step(folder))):
+        logger.info("Using %s, the newest state of this run", checkpoint)
+        return str(checkpoint)
+    if not (folder / "model_index.json").exists():
+        raise InputError(f"{name} holds no model (no model_index.json) and no checkpoint")
+    if (folder / STATE_JSON).exists():
+        check_whole(folder, model_only=True)
+    return str(folder)
+
+
+def load_pipeline(
+    model: str | os.PathLike, cache_dir: str | os.PathLike | None = None, device: Any = None
+) -> DDPMPipeline:
+    """The pipeline on `device`, by default the best at hand."""
+    location = resolve_model(model)
+    try:
+        pipeline = DDPMPipeline.from_pretrained(location, cache_dir=cache_dir)
+    except Exception as error:  # diffusers, the Hub client and safetensors share no base class
+        where = "" if os.path.isdir(location) else " (it is no local folder, so it was looked for on the Hub)"
+        raise InputError(f"cannot load the model {model}{where}: {first_line(error)}") from error
+    return pipeline.to(device or best_device())

@@ -1,0 +1,1 @@
+"""The trainer: its settings, its step, and what it keeps on disk."""

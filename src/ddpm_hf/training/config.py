@@ -1,0 +1,121 @@
+"""Every setting of a run. The names are the command line's flags; None leaves the choice to the recipe."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from ..data.config import DataConfig
+from ..errors import InputError
+from ..options import option
+
+LR_SCHEDULERS = (
+    "inverse_sqrt",
+    "constant",
+    "constant_with_warmup",
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(DataConfig):
+    random_flip: bool | None = option(None, "mirror pictures at random (default: only in the paper's recipe)")
+    class_conditional: bool = option(False, "learn the classes of the label column or the folder names")
+    label_dropout: float = option(0.1, "share of pictures shown without their class, for guidance", within=(0, 1))
+
+    output_dir: str | Path = option("ddpm-model", "where the model, checkpoints and logs go", group="run")
+    overwrite_output_dir: bool = option(False, "replace the run that is there; other files are left alone")
+    resume_from_checkpoint: str | Path | None = option(None, "a checkpoint folder, or `latest`")
+    recipe: str = option("fast", "`paper` is the paper's; `fast` learns sooner", choices=("fast", "paper"))
+    seed: int = option(0, "fixes the first weights and every draw", within=(0,))
+    max_train_steps: int | None = option(None, "stop at this optimizer step", within=(1,))
+    max_train_minutes: float | None = option(None, "stop after this much training, resumes included", within=(1e-4,))
+    num_epochs: int | None = option(None, "stop after this many passes, unless --max_train_steps is given", within=(1,))
+
+    model: str | None = option(
+        None,
+        "the network (default: by the data and the hardware)",
+        choices=("tiny", "small", "cifar10", "lsun256"),
+        group="model",
+    )
+    model_config_name_or_path: str | Path | None = option(None, "a UNet2DModel config, in place of --model")
+    pretrained_model_name_or_path: str | Path | None = option(None, "a DDPM checkpoint to fine-tune")
+    dropout: float | None = option(None, "in the residual blocks (default: the network's)", within=(0, 0.99))
+    prediction_type: str | None = option(
+        None, "what the network outputs: ε, x_0, v or μ", choices=("epsilon", "sample", "v_prediction", "mu")
+    )
+    variance_type: str | None = option(None, "β̃, β or learned", choices=("fixed_small", "fixed_large", "learned_range"))
+    loss: str | None = option(None, "see docs/training.md", choices=("balanced", "simple", "bound", "hybrid"))
+    ddpm_num_steps: int | None = option(None, "T (default: 1000); the betas are scaled to it", within=(2, 100_000))
+    ddpm_beta_schedule: str | None = option(
+        None,
+        "default: linear",
+        choices=("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "laplace"),
+    )
+
+    train_batch_size: int | None = option(
+        None, "pictures for each device and pass", within=(1, 65_536), group="optimisation"
+    )
+    gradient_accumulation_steps: int = option(1, "passes for each optimizer step", within=(1, 4096))
+    optimizer: str | None = option(
+        None, "`muon` takes the inner layers and leaves the rest to Adam", choices=("muon", "adam")
+    )
+    learning_rate: float | None = option(None, "the peak rate", within=(0,))
+    lr_scheduler: str | None = option(None, "the rate after warm-up", choices=LR_SCHEDULERS)
+    lr_warmup_steps: int | None = option(None, "optimizer steps over which the rate rises", within=(0,))
+    adam_beta1: float = option(0.9, "Adam's β1", within=(0, 0.99999))
+    adam_beta2: float | None = option(None, "Adam's β2", within=(0, 0.9999999))
+    adam_epsilon: float = option(1e-8, "Adam's ε", within=(1e-30,))
+    adam_weight_decay: float = option(0.0, "decoupled weight decay", within=(0,))
+    max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 for no clipping", within=(0,))
+    use_ema: bool = option(True, "save a moving average of the weights")
+    ema_max_decay: float | None = option(None, "the average's largest decay", within=(0, 1))
+    ema_inv_gamma: float | None = option(
+        None, "with --ema_power, warm the average up as diffusers does", within=(1e-9,)
+    )
+    ema_power: float | None = option(None, "see --ema_inv_gamma", within=(0,))
+
+    mixed_precision: str = option(
+        "auto", "`auto` is bf16 where it is native", choices=("auto", "no", "bf16", "fp16"), group="speed"
+    )
+    gradient_checkpointing: bool = option(False, "recompute activations to save memory")
+    compile: bool | None = option(None, "use torch.compile (default: for long CUDA runs)")
+    num_threads: int | None = option(None, "CPU threads for each process", within=(1,))
+    tune: bool | None = option(None, "fit the fast sampler at the end (default: if that adds under 5%)")
+
+    checkpointing_steps: int | None = option(
+        None, "default: a checkpoint every 10 minutes", within=(1,), group="records"
+    )
+    checkpoints_total_limit: int | None = option(
+        None, "default: all with --checkpointing_steps, otherwise 3", within=(1,)
+    )
+    save_model_epochs: int | None = option(None, "also export, and push, every so many epochs", within=(1,))
+    save_images_epochs: int | None = option(
+        None, "preview every so many epochs (default: in 2% of the time)", within=(1,)
+    )
+    eval_batch_size: int = option(16, "pictures in a preview", within=(1, 1024))
+    ddpm_num_inference_steps: int | None = option(None, "steps for a preview (default: 15)", within=(1,))
+    logging_steps: int = option(10, "steps for each line of log.jsonl", within=(1,))
+    logger: str | None = option(None, "one of Accelerate's trackers, such as tensorboard or wandb")
+    logging_dir: str | Path = option("logs", "the tracker's folder, inside --output_dir")
+
+    push_to_hub: bool = option(False, "upload the model and its card at the end", group="publishing")
+    hub_model_id: str | None = option(None, "org/name (default: the name of --output_dir)")
+    hub_private_repo: bool = option(False, "make the repository private")
+    hub_token: str | None = field(
+        default=None, repr=False, metadata=option(None, "default: the token you logged in with").metadata
+    )
+    license: str | None = option(None, "the model's licence for the card, such as mit")
+    data_credit: str | None = option(None, "who made the pictures, for the card")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        networks = ("model", "model_config_name_or_path", "pretrained_model_name_or_path")
+        if len(given := [f"--{name}" for name in networks if getattr(self, name) is not None]) > 1:
+            raise InputError(f"{' and '.join(given)} each choose the network; give one")
+
+    def publishable(self) -> dict[str, object]:
+        """The settings without the token, and without any that may hold a path."""
+        private = {spec.name for spec in fields(self) if "Path" in str(spec.type)} | {"hub_token"}
+        return {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name not in private}

@@ -1,0 +1,36 @@
+"""Ctrl-C and SIGTERM as a request to save and stop."""
+
+import signal
+import threading
+from typing import Any, Self
+
+from ..errors import RunError
+
+
+class Interrupted(RunError):
+    """The run was saved and stopped on a signal."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
+
+
+class StopRequest:
+    """Repeated signals change nothing: a launcher passes on the one that the terminal has already sent."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: object) -> None:
+        self.signal_number = number

@@ -1,0 +1,67 @@
+"""Muon (Jordan et al. 2024) for convolutions and matrices: momentum, made orthogonal.
+
+`torch.optim.Muon` takes only 2-D parameters and one at a time; here equal shapes share each matrix product.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 4
+# The root mean square of an update, as AdamW's typically is, so one learning rate serves both (Liu et al. 2025).
+UPDATE_RMS = 0.2
+MAX_STACK_VALUES = 2**23
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Push every singular value of (N, rows, columns) towards 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT, dtype).mT
+    a, b, c = NEWTON_SCHULZ
+    x = (matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-20)).to(dtype)
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    """Output channels by the rest; a view, for a matrix or a channels-last kernel."""
+    return tensor.movedim(1, -1).flatten(1)
+
+
+class Muon(torch.optim.Optimizer):
+    found_inf: Tensor | None = None  # as on PyTorch's fused optimizers: 1 skips the step, with no host sync
+
+    def __init__(self, parameters: Iterable[Tensor], momentum: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(parameters, {"lr": 0.0, "momentum": momentum, "weight_decay": weight_decay})
+        self.dtype = dtype
+        by_shape = defaultdict(list)
+        for parameter in self.param_groups[0]["params"]:
+            by_shape[parameter.shape].append(parameter)
+        self.stacks: list[list[Tensor]] = []
+        for shape, alike in by_shape.items():
+            size = max(1, MAX_STACK_VALUES // shape.numel())
+            self.stacks += [alike[start : start + size] for start in range(0, len(alike), size)]
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        for stack in self.stacks:
+            gradients = torch.stack([_matrix(parameter.grad) for parameter in stack])  # type: ignore[arg-type]
+            state = self.state[stack[0]]
+            if not state:
+                state["momentum"] = torch.zeros_like(gradients)
+            gradients.nan_to_num_(0, 0, 0)
+            state["momentum"].lerp_(gradients, 1 - group["momentum"])
+            updates = orthogonalise(gradients.lerp_(state["momentum"], group["momentum"]), self.dtype)
+            if self.found_inf is not None:
+                updates.mul_(1 - self.found_inf)
+            if group["weight_decay"]:
+                torch._foreach_mul_(stack, 1 - group["lr"] * group["weight_decay"])
+            rate = group["lr"] * UPDATE_RMS * max(gradients.shape[1:]) ** 0.5
+            kernels = gradients.copy_(updates).unflatten(2, stack[0].movedim(1, -1).shape[1:]).movedim(-1, 2)
+            torch._foreach_add_(stack, kernels.unbind(), alpha=-rate)

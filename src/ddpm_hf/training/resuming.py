@@ -1,0 +1,66 @@
+"""Whether a checkpoint can continue under today's command line, and what has changed if so."""
+
+import logging
+from typing import Any
+
+import xxhash
+
+from ..errors import InputError
+from ..pipeline import DDPMPipeline
+from .config import TrainConfig
+from .corpus import Corpus
+from .models import check_process, read_unet_config
+
+logger = logging.getLogger(__name__)
+
+SET_BY_THE_RUN = ("sample_size", "in_channels", "out_channels", "num_class_embeds", "dropout")
+
+
+def describe_data(corpus: Corpus, conditional: bool) -> dict[str, Any]:
+    pictures = corpus.pictures
+    labels = xxhash.xxh3_64_hexdigest(pictures.labels.tobytes()) if conditional else None
+    return {
+        "pictures": len(pictures),
+        "shape": list(pictures.shape),
+        "content": pictures.digest,
+        "labels": labels,
+    }
+
+
+def check_same_model(config: TrainConfig, pipeline: DDPMPipeline, earlier: dict[str, Any]) -> None:
+    had = earlier["settings"]
+    check_process(config, pipeline.ddpm_scheduler, "the checkpoint")
+    network = config.model or ("pretrained" if config.pretrained_model_name_or_path else None)
+    comparisons = [
+        ("--model", network, had["network"]),
+        ("--recipe", config.recipe, had["recipe"]),
+        ("--optimizer", config.optimizer, had["optimizer"]),
+        ("--class_conditional", config.class_conditional, earlier["data"]["labels"] is not None),
+        ("--dropout", config.dropout, pipeline.unet.config.dropout),
+        ("--variance_type", config.variance_type, pipeline.scheduler.config.variance_type),
+    ]
+    if config.model_config_name_or_path:
+        comparisons += [
+            (f"the network's {key}", value, pipeline.unet.config.get(key))
+            for key, value in read_unet_config(config).items()
+            if not key.startswith("_") and key not in SET_BY_THE_RUN
+        ]
+    for name, now, before in comparisons:
+        if now is not None and now != before:
+            raise InputError(f"cannot resume: {name} is {now}, but the checkpoint has {before}")
+
+
+def check_same_data(now: dict[str, Any], before: dict[str, Any]) -> None:
+    if now != before:
+        sizes = [f"{data['pictures']} pictures of {'x'.join(map(str, data['shape']))}" for data in (now, before)]
+        detail = f"{sizes[0]}, not {sizes[1]}" if sizes[0] != sizes[1] else "its pictures, labels or cropping differ"
+        raise InputError(
+            f"cannot resume on other data ({detail}). To train this model on it, start a new --output_dir "
+            "with --pretrained_model_name_or_path"
+        )
+
+
+def report_changes(now: dict[str, Any], before: dict[str, Any]) -> None:
+    for name, value in now.items():
+        if before.get(name) != value:
+            logger.info("Changed on resume: %s %s -> %s", name, before.get(name), value)

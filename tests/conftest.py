@@ -1,0 +1,49 @@
+import os
+import tempfile
+
+# Set before the libraries read it. Downloaded models stay in the user's cache; all else is thrown away.
+_HOME = tempfile.TemporaryDirectory(prefix="ddpm-hf-tests-")
+_usual_home = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+os.environ.setdefault("HF_HUB_CACHE", os.path.join(_usual_home, "hub"))
+os.environ["HF_HOME"] = _HOME.name
+os.environ.pop("HF_TOKEN", None)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from support import make_pipeline, quick_config, write_pictures  # noqa: E402
+
+from ddpm_hf import DDPMPipeline, train  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def pipe():
+    return make_pipeline()
+
+
+@pytest.fixture(scope="session")
+def public_pipe():
+    pipe = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """Ten 8x8 pictures in each of two class folders."""
+    folder = tmp_path_factory.mktemp("pictures")
+    for seed, name in enumerate(("cat", "dog")):
+        write_pictures(folder / name, 10, seed=seed)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished_run(pictures, tmp_path_factory):
+    """Read it or copy it; do not change it."""
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    train(quick_config(pictures, folder, checkpointing_steps=3))
+    return folder

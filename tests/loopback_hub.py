@@ -1,0 +1,115 @@
+"""As much of the Hugging Face Hub as the real client needs to push a model and fetch it, on 127.0.0.1."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+TOKEN = "hf_loopbackOnlyToken"
+
+
+class LoopbackHub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.private, self.blobs, self.refuses_commits = {}, {}, {}, False
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.env = {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_HUB_CACHE": str(home / "hub"),
+            "HF_TOKEN": TOKEN,
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def revision(self, repo):
+        return hashlib.sha1(b"".join(self.files[repo].values())).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *ignored):
+        pass
+
+    def reply(self, content, status=200, headers=()):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), "Content-Type": "application/json", **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def body(self):
+        return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+    def do_PUT(self):
+        self.server.blobs[self.path.rpartition("/")[2]] = self.body()
+        self.reply({})
+
+    def do_POST(self):
+        hub, body, path = self.server, self.body(), urlparse(self.path).path
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self.reply({"error": "Invalid credentials"}, 401)
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            repo = f"{asked.get('organization') or 'me'}/{asked['name']}"
+            status = 409 if repo in hub.files else 200
+            hub.files.setdefault(repo, {})
+            hub.private.setdefault(repo, bool(asked.get("private") or asked.get("visibility") == "private"))
+            return self.reply({"url": f"{hub.url}/{repo}"}, status)
+        if "/preupload/" in path:
+            files = [
+                {
+                    "path": file["path"],
+                    "uploadMode": "lfs" if file["size"] > 100_000 else "regular",
+                    "shouldIgnore": False,
+                }
+                for file in json.loads(body)["files"]
+            ]
+            return self.reply({"files": files})
+        if path.endswith("/objects/batch"):
+            objects = json.loads(body)["objects"]
+            return self.reply(
+                {"objects": [o | {"actions": {"upload": {"href": f"{hub.url}/lfs/{o['oid']}"}}} for o in objects]}
+            )
+        if match := re.match(r"/api/models/(.+)/commit/", path):
+            return self.commit(match[1], body)
+        return self.reply({})
+
+    def commit(self, repo, body):
+        hub = self.server
+        if hub.refuses_commits:
+            return self.reply({"error": "Storage quota exceeded"}, 403)
+        for line in map(json.loads, body.splitlines()):
+            value = line["value"]
+            if line["key"] != "header":
+                content = hub.blobs[value["oid"]] if line["key"] == "lfsFile" else base64.b64decode(value["content"])
+                hub.files[repo][value["path"]] = content
+        return self.reply(
+            {"commitUrl": f"{hub.url}/{repo}/commit/{hub.revision(repo)}", "commitOid": hub.revision(repo)}
+        )
+
+    def do_GET(self):
+        hub = self.server
+        match = re.match(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", unquote(urlparse(self.path).path))
+        if not match or match[1] not in hub.files:
+            return self.reply({"error": "Not found"}, 404, {"X-Error-Code": "RepoNotFound"})
+        repo, action, name = match.groups()
+        files, revision = hub.files[repo], hub.revision(repo)
+        digests = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
+        if action == "tree":
+            return self.reply(
+                [{"type": "file", "path": path, "size": len(files[path]), "oid": digests[path]} for path in files]
+            )
+        if action != "resolve":
+            siblings = [{"rfilename": path} for path in files]
+            return self.reply({"id": repo, "sha": revision, "private": hub.private[repo], "siblings": siblings})
+        if name not in files:
+            return self.reply({}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision})
+        return self.reply(files[name], headers={"ETag": f'"{digests[name]}"', "X-Repo-Commit": revision})
+
+    do_HEAD = do_GET

@@ -1,0 +1,168 @@
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from huggingface_hub import ModelCard
+from PIL import Image
+from support import cli, make_pipeline, refusal, seeded, two_processes, write_pictures
+
+from ddpm_hf import EvaluationConfig, evaluate
+from ddpm_hf.evaluation import features, statistics
+
+A, B = torch.randn(60, 5, generator=seeded()), torch.randn(40, 5, generator=seeded(1)) * 1.5 + 0.5
+
+
+@pytest.fixture(scope="module")
+def small_dino(tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("dino")
+    config = Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=56, initializer_range=0.5
+    )
+    Dinov2Model(config).save_pretrained(folder)
+    return str(folder)
+
+
+def test_frechet_distance_is_the_textbooks():
+    a, b = np.cov(A.T.double()), np.cov(B.T.double())
+    expected = float((A.mean(0) - B.mean(0)).square().sum()) + np.trace(a + b - 2 * scipy.linalg.sqrtm(a @ b).real)
+    assert statistics.frechet_distance(A, B) == pytest.approx(expected, rel=1e-5)
+    assert statistics.frechet_distance(A[:3], A[:3]) == pytest.approx(0, abs=1e-5)
+
+
+def test_kernel_distance_is_the_unbiased_mmd():
+    def mean(x, y):
+        return np.mean([(p @ q / 5 + 1) ** 3 for i, p in enumerate(x) for j, q in enumerate(y) if x is not y or i != j])
+
+    a, b = A.double().numpy(), B.double().numpy()
+    assert statistics.kernel_distance(A, B) == pytest.approx(mean(a, a) + mean(b, b) - 2 * mean(a, b))
+
+
+def test_inception_score_counts_confident_classes():
+    assert statistics.inception_score(1000 * torch.eye(4).repeat_interleave(50, 0)) == pytest.approx(4)
+    assert statistics.inception_score(torch.zeros(200, 4)) == pytest.approx(1)
+
+
+def test_a_dropped_mode_costs_recall_and_not_precision():
+    data = torch.cat([A, A + 100])
+    assert statistics.share_inside(A, data) == 1 and statistics.share_inside(data, A) == 0.5
+
+
+def test_scores_carry_their_method_and_reach_the_card(finished_run, pictures, small_dino, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    options = ["--num_images", 6, "--num_inference_steps", 2, "--dinov2_model", small_dino, "--output_dir", tmp_path]
+    scores = cli(
+        "evaluate",
+        run,
+        pictures,
+        "--metrics",
+        "bpd,fd_dinov2,kid_dinov2,precision,recall,nearest",
+        "--write_card",
+        *options,
+    )
+    assert scores["bpd"]["value"] == pytest.approx(scores["bpd"]["rate"] + scores["bpd"]["decoder"])
+    assert (scores["recall"]["count"], scores["recall"]["real_count"], scores["recall"]["comparable"]) == (6, 20, False)
+    recorded = {
+        result.metric_type: result.metric_value for result in ModelCard.load(run / "README.md").data.eval_results
+    }
+    assert recorded == pytest.approx({name: score["value"] for name, score in scores.items()}, abs=1e-4)
+    assert (tmp_path / "nearest.png").exists() and str(tmp_path.parent) not in (run / "README.md").read_text()
+
+
+def test_a_folder_of_copies_is_seen_as_such_and_real_features_are_cached(small_dino, tmp_path, monkeypatch):
+    data, counts, call = write_pictures(tmp_path / "data", 12, seed=5), [], features.FeatureNetwork.__call__
+    cli("inspect", data, "--output_dir", tmp_path / "copies")
+    monkeypatch.setattr(features.FeatureNetwork, "__call__", lambda self, x: counts.append(len(x)) or call(self, x))
+    config = EvaluationConfig(
+        train_data_dir=data, metrics="fd_dinov2,precision,nearest", dinov2_model=small_dino, output_dir=tmp_path
+    )
+    for _ in range(2):
+        values = [score["value"] for score in evaluate(tmp_path / "copies", config).values()]
+        assert values == pytest.approx([0, 1, 0], abs=1e-2)
+    assert counts == [12, 12, 12]
+
+
+@pytest.mark.pretrained
+def test_dinov2_features_are_transformers_own():
+    from transformers import AutoModel
+
+    picture = Image.radial_gradient("L").resize((32, 32)).convert("RGB")
+    ours = features.dinov2("facebook/dinov2-small", torch.device("cpu"), torch.float32)
+    x = (np.asarray(picture.resize((224, 224), Image.Resampling.BICUBIC)) / 255 - [0.485, 0.456, 0.406]) / [
+        0.229,
+        0.224,
+        0.225,
+    ]
+    expected = AutoModel.from_pretrained("facebook/dinov2-small")(torch.tensor(x).float().permute(2, 0, 1)[None])
+    got = ours(torch.tensor(np.asarray(picture)).permute(2, 0, 1)[None] / 127.5 - 1)
+    assert torch.cosine_similarity(got, expected.last_hidden_state[:, 0]) > 0.97
+
+
+def test_inception_scores_on_stand_in_weights(pictures, tmp_path, monkeypatch):
+    port = pytest.importorskip("torch_fidelity.feature_extractor_inceptionv3")
+    from safetensors.torch import save_file
+
+    with monkeypatch.context() as patch:
+        patch.setattr(port, "load_state_dict_from_url", lambda *arguments, **options: None)
+        patch.setattr(port.FeatureExtractorInceptionV3, "load_state_dict", lambda self, weights: None)
+        model = port.FeatureExtractorInceptionV3("stand-in", ["2048"])
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            torch.nn.init.kaiming_normal_(parameter, generator=seeded())
+    save_file(model.state_dict(), tmp_path / "stand-in.safetensors")
+    config = EvaluationConfig(
+        train_data_dir=pictures / "cat", metrics="fid,is,kid", inception_weights=tmp_path / "stand-in.safetensors"
+    )
+    same, other = (evaluate(pictures / name, config) for name in ("cat", "dog"))
+    assert (
+        same["fid"]["value"] < other["fid"]["value"] / 100
+        and same["is"]["value"] >= 1
+        and not same["kid"]["comparable"]
+    )
+
+
+def test_a_conditional_model_is_scored(pictures, small_dino):
+    config = EvaluationConfig(
+        train_data_dir=pictures,
+        metrics="bpd,fd_dinov2",
+        num_images=4,
+        num_inference_steps=2,
+        guidance_scale=2,
+        dinov2_model=small_dino,
+    )
+    assert all(score["value"] > 0 for score in evaluate(make_pipeline(["dog", "cat"]), config).values())
+
+
+def test_two_processes_give_one_processs_scores(pipe, pictures, small_dino, tmp_path):
+    pipe.save_pretrained(tmp_path)
+    words = [
+        "evaluate",
+        tmp_path,
+        pictures,
+        "--metrics=bpd,fd_dinov2",
+        "--num_images=5",
+        "--precision=fp32",
+        "--dinov2_model",
+        small_dino,
+    ]
+    shared = json.loads(two_processes("-m", "ddpm_hf", *words, "--json").stdout)
+    for name, score in cli(*words).items():
+        assert shared[name]["value"] == pytest.approx(score["value"], rel=1e-3)
+
+
+def test_mismatches_and_missing_extras_give_one_line(finished_run, pictures, tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_fidelity", None)
+    for words, cause in [
+        ([finished_run, write_pictures(tmp_path / "large", 2, (16, 16))], "--resolution 8x8"),
+        ([finished_run, write_pictures(tmp_path / "grey", 2, channels=1)], "--channels 3"),
+        ([finished_run, pictures, "--metrics", "fid"], "torch-fidelity"),
+        ([finished_run, pictures, "--metrics", "fdi"], "fd_dinov2"),
+        ([pictures, pictures], "bpd needs a model"),
+    ]:
+        assert cause in refusal(capsys, "evaluate", *words)

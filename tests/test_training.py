@@ -1,0 +1,205 @@
+import copy
+import json
+
+import diffusers
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import WEIGHTS, cli, make_pipeline, quick_config, quick_flags, refusal, seeded, whole_state, write_pictures
+
+from ddpm_hf import DDPMPipeline, InputError, create_unet, train
+from ddpm_hf.training import learner, muon
+from ddpm_hf.training.schedules import EmaSchedule, RateSchedule
+
+
+def log_of(run):
+    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+
+
+def settings_of(run, step):
+    return json.loads((run / f"checkpoint-{step}/training_state.json").read_text())["settings"]
+
+
+def test_export_is_the_average_in_fp32(finished_run):
+    exported, state = load_file(finished_run / WEIGHTS), whole_state(finished_run, 6)
+    assert all(value.dtype == torch.float32 and torch.equal(value, state[name]) for name, value in exported.items())
+    assert not torch.equal(exported["conv_out.weight"], state["weights/conv_out.weight"])
+    suffixes = {path.suffix for path in finished_run.rglob("*") if path.is_file()}
+    assert suffixes <= {"", ".json", ".jsonl", ".md", ".png", ".safetensors"}
+
+
+def test_learns_a_picture_and_logs_it(tmp_path):
+    from PIL import Image
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for split in ("train", "test"):
+        (tmp_path / "data" / split).mkdir(parents=True)
+        Image.new("RGB", (8, 8), (230, 40, 120)).save(tmp_path / "data" / split / "only.png")
+    result = train(quick_config(tmp_path / "data", tmp_path / "run", max_train_steps=100, logger="tensorboard"))
+    colour = DDPMPipeline.from_pretrained(tmp_path / "run")(4, seeded(), 10, "np").images.mean((0, 1, 2)) * 255
+    assert colour.tolist() == pytest.approx([230, 40, 120], abs=15)
+    log = log_of(tmp_path / "run")
+    assert log[-2]["loss"] < log[0]["loss"] / 4 and log[-1]["held_out_loss"] == result.held_out_loss < 0.1
+    events = EventAccumulator(str(tmp_path / "run/logs/ddpm-hf")).Reload()
+    assert [event.step for event in events.Scalars("loss")] == list(range(10, 101, 10)) and events.Images("samples")
+    assert cli("figure", "loss", tmp_path / "run", "--output", tmp_path / "loss.png")["files"]
+
+
+def test_paper_recipe_is_a_plain_loop_with_the_papers_numbers(pictures, tmp_path, monkeypatch):
+    """The draws are recorded, and replayed through stock diffusers and plain PyTorch."""
+    draws, start, loss = [], [], learner.Learner._loss
+
+    def recording(self, step, x0, t, labels):
+        start.append(start[0] if start else copy.deepcopy(self.model.unet))
+        with torch.random.fork_rng():
+            draws.append((x0, t, torch.randn_like(x0)))
+        return loss(self, step, x0, t, labels)
+
+    monkeypatch.setattr(learner.Learner, "_loss", recording)
+    train(quick_config(pictures, tmp_path, recipe="paper", mixed_precision="no", lr_warmup_steps=4))
+    unet, scheduler = start[0], diffusers.DDPMScheduler()
+    average, adam = copy.deepcopy(unet.state_dict()), torch.optim.Adam(unet.parameters())
+    for step, (x0, t, noise) in enumerate(draws, 1):
+        adam.param_groups[0]["lr"] = 2e-4 * min(1, step / 4)
+        adam.zero_grad()
+        (unet(scheduler.add_noise(x0, noise, t), t).sample - noise).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
+        adam.step()
+        average = {name: 0.9999 * average[name] + 0.0001 * value for name, value in unet.state_dict().items()}
+    state = whole_state(tmp_path, 6)
+    for name, value in unet.state_dict().items():
+        assert (state[f"weights/{name}"] - value).abs().mean() < 2e-6, name
+        torch.testing.assert_close(state[name], average[name], atol=1e-6, rtol=0)
+
+
+def test_paper_recipes_defaults(pictures, tmp_path):
+    train(quick_config(pictures, tmp_path, recipe="paper", max_train_steps=1, train_batch_size=None))
+    expected = {"train_batch_size": 128, "lr_warmup_steps": 5000, "random_flip": True, "loss": "simple"}
+    assert expected.items() <= settings_of(tmp_path, 1).items()
+    config = DDPMPipeline.from_pretrained(tmp_path).scheduler.config
+    assert (config.variance_type, config.prediction_type, config.beta_end) == ("fixed_large", "epsilon", 0.02)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prediction_type": "mu", "variance_type": "learned_range"},
+        {"prediction_type": "epsilon", "loss": "bound"},
+        {"prediction_type": "epsilon", "loss": "hybrid"},
+        {"prediction_type": "sample", "ddpm_beta_schedule": "squaredcos_cap_v2", "gradient_checkpointing": True},
+        {"ddpm_num_steps": 200, "mixed_precision": "fp16"},
+    ],
+    ids=str,
+)
+def test_variants_train_and_export(options, pictures, tmp_path):
+    train(quick_config(pictures, tmp_path, max_train_steps=3, **options))
+    ours, stock = DDPMPipeline.from_pretrained(tmp_path), diffusers.DiffusionPipeline.from_pretrained(tmp_path)
+    assert ours.scheduler.alphas_cumprod[-1] < 1e-4 and log_of(tmp_path)[0]["loss"] > 0
+    images = ours(1, seeded(), 5, "pt", sampler="ddpm", precision="fp32").images
+    if options.get("prediction_type") == "mu":
+        assert "cannot sample it" in (tmp_path / "README.md").read_text()
+    else:
+        expected = torch.from_numpy(stock(1, seeded(), 5, "np").images).permute(0, 3, 1, 2)
+        torch.testing.assert_close(images, expected, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("shape", ["linear", "cosine", "cosine_with_restarts", "polynomial", "constant"])
+def test_rates_are_diffusers(shape):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
+    stock = diffusers.optimization.get_scheduler(shape, optimizer, num_warmup_steps=10, num_training_steps=50)
+    for done in range(10, 50):
+        assert RateSchedule(1.0, shape, 10).at(done + 1, done / 50) == pytest.approx(
+            stock.lr_lambdas[0](done), abs=1e-6
+        )
+
+
+def test_ema_flags_mean_what_they_do_in_diffusers():
+    stock = diffusers.EMAModel([], decay=0.99, use_ema_warmup=True, inv_gamma=2.0, power=0.7)
+    for step in (1, 2, 50, 10**6):
+        assert EmaSchedule(0.99, True, 2.0, 0.7).at(step) == pytest.approx(stock.get_decay(step))
+
+
+def test_muon_moves_a_kernel_along_its_gradients_orthogonal_factor():
+    kernel = torch.zeros(8, 4, 3, 3, requires_grad=True)
+    kernel.grad = torch.randn(kernel.shape, generator=seeded())
+    u, _, v = torch.linalg.svd(kernel.grad.flatten(1), full_matrices=False)
+    optimizer = muon.Muon([kernel], 0.9, 0.0, torch.float32)
+    optimizer.param_groups[0]["lr"] = 1.0
+    optimizer.step()
+    assert torch.cosine_similarity(-kernel.flatten(), (u @ v).flatten(), dim=0) > 0.97
+    assert float(kernel.detach().square().mean().sqrt()) == pytest.approx(muon.UPDATE_RMS, rel=0.3)
+
+
+def test_minutes_end_a_run_and_its_schedule(pictures, tmp_path):
+    options = {"max_train_steps": None, "lr_scheduler": "linear", "lr_warmup_steps": 0, "logging_steps": 1}
+    result = train(quick_config(pictures, tmp_path, max_train_minutes=0.02, **options))
+    log = log_of(tmp_path)
+    assert result.seconds >= 1.2 and all(line["seconds"] < 1.2 for line in log[:-1])
+    for before, line in zip(log, log[1:]):
+        assert line["lr"] == pytest.approx(log[0]["lr"] * (1 - before["seconds"] / 1.2))
+
+
+def test_a_command_line_for_diffusers_script_runs(tmp_path, capsys):
+    create_unet("tiny", 8).save_config(tmp_path / "config")
+    flags = f"""--train_data_dir {write_pictures(tmp_path / "data", 8, (9, 13))} --output_dir {tmp_path / "run"}
+        --model_config_name_or_path {tmp_path / "config"} --overwrite_output_dir --cache_dir {tmp_path / "cache"}
+        --resolution 8 --center_crop --random_flip --train_batch_size 2 --eval_batch_size 2 --dataloader_num_workers 1
+        --num_epochs 2 --save_images_epochs 1 --save_model_epochs 1 --gradient_accumulation_steps 2 --learning_rate 1e-4
+        --lr_scheduler cosine --lr_warmup_steps 1 --adam_beta1 0.95 --adam_beta2 0.999 --adam_weight_decay 1e-6
+        --adam_epsilon 1e-8 --use_ema --ema_inv_gamma 1 --ema_power 0.75 --ema_max_decay 0.9999 --logger tensorboard
+        --logging_dir boards --local_rank -1 --mixed_precision no --prediction_type sample --ddpm_num_steps 100
+        --ddpm_num_inference_steps 3 --ddpm_beta_schedule linear --checkpointing_steps 1 --checkpoints_total_limit 2
+        --resume_from_checkpoint latest --enable_xformers_memory_efficient_attention --preserve_input_precision"""
+    assert cli("train", *flags.split())["steps"] == 4 and "xformers is not used" in capsys.readouterr().err
+    assert {path.name for path in (tmp_path / "run").glob("*checkpoint-*")} == {"checkpoint-3", "checkpoint-4"}
+    assert len(list((tmp_path / "run/previews").iterdir())) == 2 and (tmp_path / "run/boards").is_dir()
+
+
+def test_bad_settings_stop_before_training(pictures, tmp_path, capsys):
+    for options, cause in [({"resolution": 30}, "28 or 32"), ({"logger": "nonesuch"}, "--logger")]:
+        assert cause in refusal(capsys, "train", *quick_flags(pictures, tmp_path, **options))
+    with pytest.raises(InputError, match="--train_batch_size"):
+        quick_config(pictures, tmp_path, train_batch_size=0)
+
+
+class TestFineTuning:
+    def tuned(self, base, pictures, folder, **options):
+        base.save_pretrained(folder / "base")
+        train(
+            quick_config(pictures, folder / "run", model=None, pretrained_model_name_or_path=folder / "base", **options)
+        )
+        return DDPMPipeline.from_pretrained(folder / "run")
+
+    def test_keeps_the_process_and_starts_from_the_weights(self, pictures, tmp_path):
+        base = make_pipeline(prediction_type="epsilon", beta_schedule="scaled_linear")
+        tuned = self.tuned(base, pictures, tmp_path)
+        assert torch.equal(tuned.scheduler.betas, base.scheduler.betas) and tuned.diffusion.prediction_type == "epsilon"
+        assert 0 < (tuned.unet.conv_in.weight - base.unet.conv_in.weight).abs().max() < 0.01
+        card = (tmp_path / "run/README.md").read_text()
+        assert "| Fine-tuned from | base |" in card and str(tmp_path) not in card
+
+    def test_an_unconditional_model_gains_classes_unchanged(self, pipe, pictures, tmp_path):
+        tuned = self.tuned(pipe, pictures, tmp_path, class_conditional=True, learning_rate=0.0)
+        assert tuned.class_names == ["cat", "dog"]
+        options = {"output_type": "pt", "precision": "fp32"}
+        torch.testing.assert_close(
+            tuned(1, seeded(), 3, class_labels="dog", **options).images, pipe(1, seeded(), 3, **options).images
+        )
+
+    def test_another_target_is_a_named_conflict(self, pipe, pictures, tmp_path):
+        with pytest.raises(InputError, match="--prediction_type is epsilon"):
+            self.tuned(pipe, pictures, tmp_path, prediction_type="epsilon")
+
+
+def test_classes_are_learnt(tmp_path):
+    from PIL import Image
+
+    for name in ("black", "white"):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        Image.new("L", (8, 8), name).save(tmp_path / "data" / name / "only.png")
+    train(quick_config(tmp_path / "data", tmp_path / "run", class_conditional=True, max_train_steps=120))
+    pipe = DDPMPipeline.from_pretrained(tmp_path / "run")
+    brightness = pipe(8, seeded(), 10, "np", class_labels=["black", "white"] * 4, guidance_scale=2).images.mean(
+        (1, 2, 3)
+    )
+    assert (brightness > 0.5).tolist() == [False, True] * 4
