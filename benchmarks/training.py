@@ -1,0 +1,195 @@
+"""Training beside a stock diffusers loop, both under `accelerate launch`: python benchmarks/training.py DATA"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from measuring import DEVICE, print_header, run_python, table
+
+from ddpm_hf import DataConfig, create_unet, load_pipeline, plots
+from ddpm_hf.data.cache import choose_size, prepare
+from ddpm_hf.data.sources import open_source
+from ddpm_hf.evaluation.features import dinov2
+from ddpm_hf.evaluation.quality import real_features
+from ddpm_hf.evaluation.statistics import frechet_distance
+from ddpm_hf.execution import compute_dtype
+from ddpm_hf.images import grid, to_pil
+
+HERE = Path(__file__).parent
+LAUNCH = ("-m", "accelerate.commands.launch", "--num_processes", 1)
+BF16 = {"mixed_precision": "bf16"}
+
+
+class Bench:
+    def __init__(self, args, folder):
+        self.args, self.folder, self.runs = args, folder, 0
+        config = DataConfig(dataset_name=args.data)
+        source = open_source(config)
+        self.pictures = prepare(source, config, choose_size(source, config), None)
+        self.real = prepare(source.head(1000), config, self.pictures.size, self.pictures.channels)
+        np.save(folder / "pixels.npy", self.pictures.pixels(np.arange(len(self.pictures))))
+        self.network = dinov2("facebook/dinov2-small", DEVICE, compute_dtype("auto", DEVICE))
+
+    def launch(self, script, **flags):
+        """The run's folder, its log and its peak memory."""
+        self.runs += 1
+        output = self.folder / f"run-{self.runs}"
+        words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
+        peak = run_python(*LAUNCH, script, f"--output_dir={output}", f"--seed={self.args.seed}", *words)
+        lines = map(json.loads, (output / "log.jsonl").read_text().splitlines())
+        return output, [line for line in lines if "seconds" in line], peak
+
+    def ours(self, model, **flags):
+        return self.launch(HERE.parent / "examples/train.py", dataset_name=self.args.data, model=model, **flags)
+
+    def stock(self, model, **flags):
+        create_unet(model, self.pictures.size, self.pictures.channels).save_config(self.folder / model)
+        return self.launch(
+            HERE / "stock_loop.py", pixels=self.folder / "pixels.npy", config=self.folder / model, **flags
+        )
+
+    def curve(self, run, count):
+        """(seconds, distance, colour spread, samples) of up to `count` snapshots: early ones, and the last."""
+        folder, log, _ = run
+        steps = sorted(int(path.name.split("-")[1]) for path in folder.glob("checkpoint-*"))
+        picked = (
+            sorted({steps[round(len(steps) ** (i / (count - 1))) - 1] for i in range(count)})
+            if count > 1
+            else steps[-1:]
+        )
+        real, points = real_features(self.network, self.real, None), []
+        for step in picked:
+            pipe = load_pipeline(folder / f"checkpoint-{step}")
+            pipe.set_progress_bar_config(disable=True)
+            # DDIM clips its estimates, which under-trained ε models need.
+            x = pipe.sample_numbered(range(self.args.samples), 0, 20, sampler="ddim", output_type="pt") * 2 - 1
+            spent = float(np.interp(step, [line["step"] for line in log], [line["seconds"] for line in log]))
+            points.append((spent, frechet_distance(self.network(x), real), colour_spread(x), x[:16]))
+        return points
+
+
+def colour_spread(x):
+    return float(x.mean((2, 3)).std(0).mean())
+
+
+def speed(bench):
+    batch, steps = (128, 300) if DEVICE.type == "cuda" else (16, 7)
+    flags = {"train_batch_size": batch, "max_train_steps": steps}
+    extra = (
+        {"compile": True} if DEVICE.type == "cuda" else {"logging_steps": 1}
+    )  # a real GPU run is long enough to compile
+    launched = time.time()
+    runs = {"ours": bench.ours("cifar10", recipe="paper", **flags, **extra)}
+    first_step = (runs["ours"][0] / "ddpm_hf_run.json").stat().st_mtime - launched + runs["ours"][1][0]["seconds"]
+    runs |= {
+        "example script's step": bench.stock("cifar10", **flags),
+        "the same in bf16": bench.stock("cifar10", **flags, **BF16),
+    }
+    rates = {
+        name: batch
+        / statistics.median((b["seconds"] - a["seconds"]) / (b["step"] - a["step"]) for a, b in pairwise(log[1:]))
+        for name, (_, log, _) in runs.items()
+    }
+    rows = [
+        [name, rate, rate / batch, f"{rates['ours'] / rate:.2f}x", round(runs[name][2])] for name, rate in rates.items()
+    ]
+    table(
+        f"The paper's network at batch {batch}; our first step ends {first_step:.0f} s after launch",
+        ["", "Images/s", "Steps/s", "Ours is", "Peak host MB"],
+        rows,
+    )
+
+
+def quality(bench):
+    args, minutes = bench.args, bench.args.minutes
+    tuned = {"tuned": True, **BF16}
+    rate = args.rates[0]
+    if len(args.rates) > 1:
+        short = {
+            r: bench.curve(
+                bench.stock(args.model, learning_rate=r, max_train_minutes=minutes / 6, snapshots=1, **tuned), 1
+            )[0][1]
+            for r in args.rates
+        }
+        table("The stock loop's rate, swept at a sixth of the time", ["Rate", "Distance"], list(short.items()))
+        rate = min(short, key=short.get)
+    curves = {
+        "tuned stock loop": bench.curve(
+            bench.stock(args.model, learning_rate=rate, max_train_minutes=minutes, snapshots=6, **tuned),
+            max(1, args.points - 1),
+        )
+    }
+    if not args.skip_default:
+        curves["example script's recipe"] = bench.curve(
+            bench.stock(args.model, max_train_minutes=minutes, snapshots=1), 1
+        )
+    ours = bench.ours(
+        args.model, train_batch_size=16, max_train_minutes=minutes * args.share, checkpointing_steps=args.every
+    )
+    curves["fast"] = bench.curve(ours, args.points)
+
+    rows = [
+        [name, round(spent), round(distance), f"{colour:.3f}"]
+        for name, points in curves.items()
+        for spent, distance, colour, _ in points
+    ]
+    data_colour = colour_spread(bench.real.batch(np.arange(len(bench.real))))
+    table(
+        f"{args.model}, seed {args.seed}, {args.samples} samples; the data's colour spread is {data_colour:.3f}",
+        ["Recipe", "Seconds", "Distance", "Colour"],
+        rows,
+    )
+    for name, points in list(curves.items())[:-1]:
+        reached = next((spent for spent, distance, *_ in curves["fast"] if distance <= min(p[1] for p in points)), None)
+        print(
+            f"fast matches the {name}: "
+            + (f"by {reached:.0f} s, at least {points[-1][0] / reached:.1f}x sooner" if reached else "not yet")
+        )
+    if args.plot:
+        draw(curves, args.plot)
+
+
+def draw(curves, path):
+    figure, (axes, beside) = plots.new_figure(2)
+    for name, points in curves.items():
+        axes.plot([point[0] for point in points], [point[1] for point in points], "o-", label=name)
+    axes.set(xlabel="Seconds of training", ylabel="DINOv2 distance")
+    axes.legend(fontsize=8)
+    sheet = grid(to_pil(torch.cat([points[-1][3] for points in curves.values()])), 8)
+    beside.imshow(sheet.convert("RGB"), interpolation="nearest")
+    beside.set_axis_off()
+    beside.set_title("Two rows for each, in the legend's order", fontsize=9)
+    plots.render(figure).save(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="a dataset or a folder of pictures")
+    parser.add_argument("--only", choices=("speed", "quality"))
+    parser.add_argument("--model", default="tiny", help="for quality")
+    parser.add_argument("--minutes", type=float, default=3.0, help="for each recipe")
+    parser.add_argument("--share", type=float, default=1.0, help="of those minutes that our recipe gets")
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3, 6e-3], help="for the stock loop")
+    parser.add_argument("--skip_default", action="store_true", help="leave out the example script's recipe")
+    parser.add_argument("--every", type=int, default=150, help="steps between our snapshots")
+    parser.add_argument("--points", type=int, default=4, help="snapshots to score")
+    parser.add_argument("--samples", type=int, default=256)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", help="a PNG of quality against time")
+    args = parser.parse_args()
+    print_header()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(args, Path(folder))
+        for part in (speed, quality):
+            if args.only in (None, part.__name__):
+                part(bench)
+
+
+if __name__ == "__main__":
+    main()

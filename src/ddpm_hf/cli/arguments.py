@@ -1,0 +1,62 @@
+"""What the commands share: flags from a config class, and the shape of a result."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, NamedTuple, NoReturn, TypeVar, get_args
+
+from ..errors import InputError
+
+Config = TypeVar("Config")
+MODEL_HELP = "a Hub id, a model folder, a run folder or one of its checkpoints"
+
+
+class Report(NamedTuple):
+    data: dict[str, Any]
+    lines: list[str]
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def at_least(lowest: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}; got {text}")
+        return int(text)
+
+    return whole_number
+
+
+def add_config(parser: argparse.ArgumentParser, config: type) -> None:
+    group: Any = parser
+    for spec in fields(config):
+        about, kinds = spec.metadata, get_args(spec.type) or (spec.type,)
+        if about["group"]:
+            group = parser.add_argument_group(about["group"])
+        shows_default = spec.default is not None and spec.default is not False
+        text = about["help"].replace("%", "%%") + (" (default: %(default)s)" if shows_default else "")
+        if bool in kinds:
+            how: dict[str, Any] = {"action": "store_true" if spec.default is False else argparse.BooleanOptionalAction}
+        else:
+            how = {
+                "type": kinds[0],
+                "choices": about["choices"],
+                "metavar": None if about["choices"] else "X",
+            }
+        group.add_argument(f"--{spec.name}", default=spec.default, help=text, **how)
+
+
+def add_data_shorthand(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", metavar="DATA", help="short for --dataset_name, which takes folders too")
+
+
+def read_config(args: argparse.Namespace, config: type[Config]) -> Config:
+    values = {spec.name: getattr(args, spec.name) for spec in fields(config)}  # type: ignore[arg-type]
+    if getattr(args, "data", None):
+        if values["dataset_name"] or values["train_data_dir"]:
+            raise InputError(f"the data is named twice: as {args.data} and by a flag")
+        values["dataset_name"] = args.data
+    return config(**values)

@@ -1,0 +1,34 @@
+"""Save a copy of a model with its fast sampler fitted."""
+
+import argparse
+from pathlib import Path
+
+from ..errors import InputError
+from .arguments import MODEL_HELP, Report, at_least
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("--output_dir", type=Path, required=True, help="a new folder for the copy")
+    add("--overwrite_output_dir", action="store_true", help="replace the model that is there")
+    add("--step_counts", type=at_least(1), nargs="+", metavar="N", help="default: 4 5 6 8 10 12 15 20")
+    add("--num_images", type=at_least(4), help="trajectories: half to fit, half to check (default: 64)")
+    add("--seed", type=at_least(0), default=0, help="of their noise (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> Report:
+    if args.output_dir.exists() and any(args.output_dir.iterdir()) and not args.overwrite_output_dir:
+        raise InputError(f"{args.output_dir} is not empty; choose another --output_dir or pass --overwrite_output_dir")
+    from ..hub.export import export_copy
+    from ..loading import load_pipeline
+
+    pipeline = load_pipeline(args.model)
+    fits = pipeline.tune(args.step_counts, args.num_images, args.seed)
+    export_copy(pipeline, args.model, args.output_dir)
+    errors = {count: {"before": fit.error_before, "after": fit.error} for count, fit in fits.items()}
+    lines = [
+        f"{count} steps: error {fit.error_before:.2f} -> {fit.error:.2f} grey levels" for count, fit in fits.items()
+    ]
+    lines.append(f"Saved {args.output_dir}; other step counts keep the default mix")
+    return Report({"output_dir": str(args.output_dir), "errors": errors}, lines)
