@@ -48,7 +48,12 @@ def on_openvino(pipe, batch):
     return stock(pipe, unet)
 
 
-def with_sampler(peer, name):
-    other = diffusers.DDPMPipeline(peer.unet, STOCK_SAMPLERS[name]())
-    other.set_progress_bar_config(disable=True)
-    return other
+@torch.no_grad()
+def sample_with(peer, name, batch, steps):
+    """Stock's DDPMPipeline cannot call UniPC, so this is the loop that its users write."""
+    scheduler, unet = STOCK_SAMPLERS[name](), peer.unet
+    scheduler.set_timesteps(steps)
+    x = torch.randn(batch, unet.config.in_channels, *[unet.config.sample_size] * 2, device=unet.device)
+    for t in scheduler.timesteps:
+        x = scheduler.step(unet(x.to(unet.dtype), t).sample.float(), t, x).prev_sample
+    return x

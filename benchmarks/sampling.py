@@ -19,7 +19,7 @@ from ddpm_hf.samplers import Denoiser, final, foreign, run
 from ddpm_hf.samplers.tuning import Reference, grey_level_error
 
 MODEL = "google/ddpm-cifar10-32"
-COUNTS = (5, 8, 10, 12, 15, 20)
+COUNTS = (5, 10, 12, 15, 20)
 FRESH_SEED = 2020  # tuning uses 0
 
 
@@ -79,7 +79,7 @@ def few_steps(pipe, tuned, rivals, count, plot):
         (steps for steps, error in zip(COUNTS, errors["fast, tuned"]) if error <= errors[best][-1]), COUNTS[-1]
     )
     jobs = {
-        label: functools.partial(peers.with_sampler(rivals[label], best), 16, None, COUNTS[-1], "pt")
+        label: functools.partial(peers.sample_with, rivals[label], best, 16, COUNTS[-1])
         for label in ("stock bf16", "OpenVINO")
         if rivals[label]
     }
@@ -177,7 +177,7 @@ def main():
     if not args.tuned:
         print(f"Tuning took {seconds(tuned.tune):.0f} s")
     rivals = rivals_of(pipe, 16)
-    rows = [same_chain("cifar10", pipe, 1, 10, rivals_of(pipe, 1)), same_chain("cifar10", pipe, 16, 4, rivals)]
+    rows = [same_chain("cifar10", pipe, 1, 20, rivals_of(pipe, 1)), same_chain("cifar10", pipe, 16, 4, rivals)]
     for preset, batch, steps in (("tiny", 1, 20), ("tiny", 64, 4), ("lsun256", 1, 1)):
         other = quiet(DDPMPipeline(create_unet(preset).eval(), DDPMScheduler(timestep_spacing="trailing")))
         rows.append(same_chain(preset, other, batch, steps, rivals_of(other, batch, openvino=False)))

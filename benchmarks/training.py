@@ -67,7 +67,7 @@ class Bench:
         for step in picked:
             pipe = load_pipeline(folder / f"checkpoint-{step}")
             pipe.set_progress_bar_config(disable=True)
-            # DDIM clips its estimates, which under-trained ε models need.
+            # One sampler for all, and one that stock diffusers has.
             x = pipe.sample_numbered(range(self.args.samples), 0, 20, sampler="ddim", output_type="pt") * 2 - 1
             spent = float(np.interp(step, [line["step"] for line in log], [line["seconds"] for line in log]))
             points.append((spent, frechet_distance(self.network(x), real), colour_spread(x), x[:16]))

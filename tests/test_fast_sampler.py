@@ -62,13 +62,22 @@ def test_converges_to_the_odes_solution(options):
     assert grey_level_error(Reference(exact_denoiser(diffusion), diffusion, x).at(-1), solution(diffusion, x)) < 0.4
 
 
-@pytest.mark.parametrize("count", [5, 10, 20])
+@pytest.mark.parametrize("count", [10, 20])
 def test_default_is_as_good_as_stocks_best(count):
     diffusion, x = DDPMScheduler().diffusion, noise(0)
     stock = foreign(diffusers.UniPCMultistepScheduler(use_karras_sigmas=True), count, None)
     assert error_of(diffusion, fast(diffusion, default_plan(diffusion, count, 999), x), x) <= 1.02 * error_of(
         diffusion, stock, x
     )
+
+
+@pytest.mark.pretrained
+def test_default_beats_stock_at_five_steps_on_the_public_checkpoint(public_pipe):
+    denoiser, x = public_pipe.denoiser(4), torch.randn(4, 3, 32, 32, generator=seeded())
+    truth = Reference(denoiser, public_pipe.diffusion, x, 40).at(-1)
+    ours = public_pipe(latents=x, num_inference_steps=5, output_type="pt").images * 2 - 1
+    stock = final(run(denoiser, foreign(diffusers.UniPCMultistepScheduler(use_karras_sigmas=True), 5, None), x))
+    assert grey_level_error(ours, truth) < grey_level_error(stock, truth)
 
 
 def test_a_fit_wins_on_fresh_noise():

@@ -40,11 +40,12 @@ class Network:
         size, pixels = len(x), x.shape[2] * x.shape[3]
         if x.is_cpu:
             size = max(1, min(size, PIECE_VALUES // (pixels * self.unet.conv_in.out_channels)))
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast(x.device.type, enabled=False), torch.inference_mode(not self.compiled), torch.no_grad():
             packed = can_pack(self.dtype, x.device)
             rewritten, run = self._build(Mode(self.dtype, packed=packed, pixels=size * pixels * packed))
             embedding = rewritten.embed(t, labels).expand(len(x), -1)
-            return torch.cat([run(*piece) for piece in zip(x.split(size), embedding.split(size))])
+            pieces = [run(*piece) for piece in zip(x.split(size), embedding.split(size))]
+        return torch.cat(pieces)  # outside inference mode, so that callers get an ordinary tensor
 
     def _build(self, mode: Mode) -> tuple[RewrittenUNet, Callable[..., Tensor]]:
         if self._built is None or self._built[0] != mode:

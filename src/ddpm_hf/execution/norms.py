@@ -9,7 +9,7 @@ from torch import Tensor, nn
 # ATen's CPU kernel walks smaller maps, and the gradient of these too, group by group at a fifth of its speed.
 NATIVE_MIN_PIXELS = 1024
 # Below this many values, more and smaller operations cost more than that.
-AFFINE_MIN_VALUES = 2**17
+AFFINE_MIN_VALUES = 2**16
 
 
 class Norm:

@@ -1,6 +1,7 @@
 """`UNet2DModel.forward`, rearranged. Building it derives weights from the parameters, differentiably."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -95,7 +96,10 @@ class RewrittenUNet:
         self.dtype = mode.dtype
         self.recompute = torch.is_grad_enabled() and unet.is_gradient_checkpointing
         self.pads_downsampling = unet.config.downsample_padding == 0
-        self.conv_in, self.conv_out = convolution(unet.conv_in, mode, 0), convolution(unet.conv_out, mode, 0)
+        # Most of half precision's error is the rounding of x_t and of the output, and these layers are cheap.
+        ends = mode if torch.is_grad_enabled() else replace(mode, dtype=torch.float32)
+        self.conv_in, self.conv_out = convolution(unet.conv_in, ends, 0), convolution(unet.conv_out, ends, 0)
+        self.end_dtype = ends.dtype
         self.norm_out = Norm(unet.conv_norm_out)
         deepest = len(unet.down_blocks) - 1
         self.down = [
@@ -140,8 +144,8 @@ class RewrittenUNet:
             return stage(next(shifts), *inputs)
 
         # With one channel both layouts are the same bytes, and the convolution may answer in either.
-        h = self.conv_in(x.to(self.dtype, memory_format=torch.channels_last))
-        skips = [h := h.contiguous(memory_format=torch.channels_last)]
+        h = self.conv_in(x.to(self.end_dtype, memory_format=torch.channels_last))
+        skips = [h := h.to(self.dtype).contiguous(memory_format=torch.channels_last)]
         for stages, downsample in self.down:
             for stage in stages:
                 skips.append(h := run(stage, h))
@@ -154,4 +158,4 @@ class RewrittenUNet:
                 h = run(stage, h, skips.pop())
             if upsample:
                 h = upsample(h)
-        return self.conv_out(self.norm_out(h)).to(torch.float32, memory_format=torch.contiguous_format)
+        return self.conv_out(self.norm_out(h).to(self.end_dtype)).float().contiguous()
