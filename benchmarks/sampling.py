@@ -137,7 +137,8 @@ def whole_programs():
     rows = []
     for batch, steps in ((1, 5), (64, 2)):
         for package in ("diffusers", "ddpm_hf"):
-            program = f"from {package} import DDPMPipeline as P; P.from_pretrained({MODEL!r}).to({str(DEVICE)!r})({batch}, None, {steps})"
+            program = f"from {package} import DDPMPipeline as P; "
+            program += f"P.from_pretrained({MODEL!r}).to({str(DEVICE)!r})({batch}, None, {steps})"
             peak = []
             rows.append(
                 [

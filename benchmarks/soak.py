@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import takewhile
 from pathlib import Path
 
 from ddpm_hf.cli.demo import PICTURES
@@ -42,12 +43,11 @@ with tempfile.TemporaryDirectory() as temporary:
     for _ in range(args.kills):
         with subprocess.Popen(always_writing, stderr=subprocess.PIPE, text=True) as process:
             # The last line before the run first changes its folder.
-            if not any(line.startswith("Recipe:") for line in process.stderr):
-                raise SystemExit("the run did not start")
+            said = list(takewhile(lambda line: not line.startswith("Recipe:"), process.stderr))
             time.sleep(chance.uniform(0, 0.5))
             process.kill()
         if process.returncode != -9:
-            raise SystemExit(f"the run ended by itself with {process.returncode}")
+            raise SystemExit(f"the run ended by itself with {process.returncode}: {''.join(said)}")
         mid_write += any(broken.glob(".ddpm-hf-partial-*"))
     reached = sorted(path.name for path in broken.glob("checkpoint-*"))
     subprocess.run(command(broken), check=True, capture_output=True)

@@ -85,8 +85,8 @@ def test_pictures_read_as_a_viewer_shows_them(container, tmp_path):
         table = datasets.Dataset.from_dict(
             {"anything": [{"bytes": content, "path": None} for content, _ in files.values()]}
         )
-        table.cast_column("anything", datasets.Image()).to_parquet(tmp_path / "table.parquet")
-        pictures = read(dataset_name=tmp_path / "table.parquet")
+        table.cast_column("anything", datasets.Image()).to_parquet(tmp_path / "table [1].parquet")
+        pictures = read(dataset_name=tmp_path / "table [1].parquet")
     assert pictures.shape == (3, 12, 16)
     for got, (name, (_, expected)) in zip(pictures.pixels(np.arange(len(pictures))), files.items(), strict=True):
         np.testing.assert_allclose(got.int(), np.asarray(expected, float), atol=2, err_msg=name)
@@ -97,6 +97,7 @@ def test_only_plain_splits_are_splits(tmp_path):
         write_pictures(tmp_path / "classes" / name, 2)
     for name, count in (("Train/a", 3), ("Train/b", 2), ("val/b", 1)):
         write_pictures(tmp_path / "splits" / name, count)
+    (tmp_path / "classes/backup.tar").touch()
     for flag in ("--train_data_dir", "--dataset_name"):
         assert cli("inspect", flag, tmp_path / "classes")["classes"] == {"car": 2, "test": 2, "train": 2}
     report = cli("inspect", tmp_path / "splits")

@@ -24,7 +24,8 @@ def test_the_rewrite_matches_stock(dtype, tolerance, compiled):
 @pytest.mark.parametrize("place", ["to", "enable_model_cpu_offload", "enable_sequential_cpu_offload"])
 def test_samples_match_the_cpus(place):
     pipe = make_pipeline()
-    pipe.tune([4], 16, precision="fp32")
+    if place != "enable_sequential_cpu_offload":
+        pipe.tune([4], 16, precision="fp32")
     expected = pipe(2, seeded(), 4, "np", precision="fp32").images
     getattr(pipe, place)(device="cuda")
     assert np.abs(pipe(2, seeded(), 4, "np", precision="fp32").images - expected).mean() < 0.01

@@ -214,4 +214,20 @@ def test_two_processes_resume_exactly_and_do_what_accumulation_does(pictures, tm
 
 def test_unsynchronised_processes_are_refused(pictures, tmp_path):
     done = two_processes(SCRIPT, *quick_flags(pictures, tmp_path / "run"), synchronised=False)
-    assert done.returncode != 0 and "ACCELERATE_USE_CPU=true" in done.stderr and not (tmp_path / "run").exists()
+    if done.returncode == 0:  # older Accelerate synchronises them unasked
+        assert json.loads((tmp_path / "run/checkpoint-6/training_state.json").read_text())["seen"] == 6 * 8 * 2
+    else:
+        assert "ACCELERATE_USE_CPU=true" in done.stderr and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("channels", "options"), [(1, {}), (3, {"channels": 1}), (4, {"channels": 4})])
+def test_grey_and_alpha_data_resume_as_the_same_data(channels, options, tmp_path):
+    data = write_pictures(tmp_path / "data", 4, channels=channels)
+    train(quick_config(data, tmp_path / "run", max_train_steps=1, **options))
+    assert train(quick_config(data, tmp_path / "run", max_train_steps=2, **LATEST)).steps == 2
+
+
+def test_a_log_of_the_users_own_is_not_replaced(pictures, tmp_path):
+    (tmp_path / "log.jsonl").write_text("mine")
+    with pytest.raises(InputError, match="would replace"):
+        train(quick_config(pictures, tmp_path))

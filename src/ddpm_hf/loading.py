@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from diffusers.utils import logging as diffusers_logging
+
 from .checkpoint_folders import STATE_JSON, check_whole, exported_step, newest_whole
 from .errors import InputError, first_line
 from .execution import best_device
@@ -42,9 +44,14 @@ def load_pipeline(
 ) -> DDPMPipeline:
     """The pipeline on `device`, by default the best at hand."""
     location = resolve_model(model)
+    shows_bars = diffusers_logging.is_progress_bar_enabled()
+    diffusers_logging.disable_progress_bar()  # loading two parts needs none
     try:
         pipeline = DDPMPipeline.from_pretrained(location, cache_dir=cache_dir)
     except Exception as error:  # diffusers, the Hub client and safetensors share no base class
         where = "" if os.path.isdir(location) else " (it is no local folder, so it was looked for on the Hub)"
         raise InputError(f"cannot load the model {model}{where}: {first_line(error)}") from error
+    finally:
+        if shows_bars:
+            diffusers_logging.enable_progress_bar()
     return pipeline.to(device or best_device())

@@ -6,8 +6,8 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 
 from .. import __version__
 from ..errors import InputError, RunError, first_line
@@ -32,6 +32,19 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """For native code too: Gloo greets on stdout, which is kept for the result."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     speaks = os.environ.get("RANK", "0") == "0"
@@ -40,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO if speaks else logging.ERROR)
     gc.set_threshold(100_000)  # the collector otherwise takes a sixth of the time that importing diffusers does
     try:
-        with redirect_stdout(sys.stderr):
+        with _stdout_to_stderr():
             report = args.run(args)
     except (InputError, RunError, OSError, MemoryError) as error:
         print(f"ddpm-hf: {first_line(error)}", file=sys.stderr)

@@ -8,7 +8,7 @@ import statistics
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -98,25 +98,13 @@ def choose_size(source: Source, config: DataConfig) -> tuple[int, int]:
 
 def prepare(source: Source, config: DataConfig, size: tuple[int, int], channels: int | None) -> Pictures:
     """The decoded pictures, from the cache while no file has changed. `channels` None: grey if all are."""
-    layout = _Layout(
-        size,
-        channels or 3,
-        1.0 if config.center_crop else RANDOM_CROP_ASPECT,
-        config.preserve_input_precision,
-    )
-    root = cache_root(config.cache_dir) / "pictures"
-    folder = root / xxhash.xxh3_64_hexdigest(os.fsencode(f"{CACHE_VERSION} {source.location} {layout}"))
-    root.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        stamp = source.stamp()
-        if (opened := _open(folder, stamp, layout)) is None:
-            with new_folder(folder) as staging:
-                index = _decode_all(source, layout, staging, config)
-                (staging / "index.json").write_text(json.dumps(index | {"stamp": stamp}))
-            opened = _open(folder, stamp, layout)
-    if opened is None:
-        raise InputError(f"the picture cache in {folder} cannot be read back; choose another --cache_dir")
-    index, rows, extents = opened
+    aspect = 1.0 if config.center_crop else RANDOM_CROP_ASPECT
+    # Grey data has one cache and one digest, whether its single channel was asked for or found.
+    layout = _Layout(size, 4 if channels == 4 else 3, aspect, config.preserve_input_precision)
+    index, rows, extents = _cached(source, layout, config)
+    if channels == 1 and not index["grey"]:
+        layout = replace(layout, channels=1)
+        index, rows, extents = _cached(source, layout, config)
     damaged = [message for _, message in index["damaged"]]
     _check_damage(damaged, len(source), config.skip_damaged)
     labels = np.delete(source.labels, [row for row, _ in index["damaged"]])
@@ -148,6 +136,22 @@ class _Layout:
             except Exception as error:  # each of Pillow's decoders fails in its own way
                 results.append(f"{name}: {first_line(error)}")
         return results
+
+
+def _cached(source: Source, layout: _Layout, config: DataConfig) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
+    root = cache_root(config.cache_dir) / "pictures"
+    folder = root / xxhash.xxh3_64_hexdigest(os.fsencode(f"{CACHE_VERSION} {source.location} {layout}"))
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        stamp = source.stamp()
+        if (opened := _open(folder, stamp, layout)) is None:
+            with new_folder(folder) as staging:
+                index = _decode_all(source, layout, staging, config)
+                (staging / "index.json").write_text(json.dumps(index | {"stamp": stamp}))
+            opened = _open(folder, stamp, layout)
+    if opened is None:
+        raise InputError(f"the picture cache in {folder} cannot be read back; choose another --cache_dir")
+    return opened
 
 
 def _open(folder: Path, stamp: str, layout: _Layout) -> tuple[dict[str, Any], np.ndarray, np.ndarray] | None:

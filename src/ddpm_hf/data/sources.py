@@ -1,7 +1,9 @@
 """A folder or a dataset, as one `datasets.Dataset` of undecoded pictures with their classes."""
 
+import glob
 import io
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +15,7 @@ import xxhash
 
 from ..errors import InputError, first_line
 from .config import DataConfig
-from .folders import HELD_OUT_SPLITS, class_depth, folder_classes, list_folder
+from .folders import HELD_OUT_SPLITS, PICTURE_SUFFIXES, class_depth, folder_classes, list_folder
 
 MAX_CLASSES = 25_000
 UNDECODED = datasets.Image(decode=False)
@@ -143,7 +145,10 @@ def _cell(path: str) -> dict[str, Any]:
 
 
 def _holds_tables(folder: Path) -> bool:
-    return any(os.path.splitext(name)[1] in FILE_BUILDERS for _, _, names in os.walk(folder) for name in names)
+    """A stray archive or metadata table among pictures does not make their folder a dataset."""
+    suffixes = Counter(os.path.splitext(name)[1].lower() for _, _, names in os.walk(folder) for name in names)
+    tables, pictures = (sum(suffixes[suffix] for suffix in kind) for kind in (FILE_BUILDERS, PICTURE_SUFFIXES))
+    return tables >= max(1, pictures)
 
 
 def _load(path: Path, config: DataConfig) -> dict[str, datasets.Dataset]:
@@ -154,7 +159,9 @@ def _load(path: Path, config: DataConfig) -> dict[str, datasets.Dataset]:
         raise InputError(f"{name} is not a dataset file ({', '.join(FILE_BUILDERS)}); for pictures name a folder")
     try:
         if path.is_file():
-            return datasets.load_dataset(FILE_BUILDERS[path.suffix], data_files=str(path), cache_dir=cache_dir)
+            return datasets.load_dataset(
+                FILE_BUILDERS[path.suffix], data_files=glob.escape(str(path)), cache_dir=cache_dir
+            )
         if (path / "dataset_dict.json").exists():
             return datasets.load_from_disk(str(path))
         if (path / "state.json").exists():

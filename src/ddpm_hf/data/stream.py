@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..images import from_pixels
 from ..seeds import Purpose, addressed_seed
+from ..transfer import send
 from .cache import Pictures
 
 
@@ -51,4 +52,4 @@ class PictureStream:
         return x, torch.from_numpy(self.pictures.labels[indices])
 
     def _send(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, non_blocking=True)
+        return send(tensor, self.device)

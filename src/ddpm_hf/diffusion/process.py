@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, check_choice
+from ..transfer import send
 from .gaussians import Gaussian
 
 Timestep = int | Tensor  # one for the batch, or one for each picture
@@ -38,7 +39,7 @@ def widen(x: Tensor) -> Tensor:
 def per_picture(coefficient: Tensor, like: Tensor) -> Tensor:
     """Float64 host coefficients, () or (B,), ready to multiply `like` in at least float32."""
     coefficient = coefficient.to(torch.promote_types(like.dtype, torch.float32))
-    return coefficient.reshape(-1, *[1] * (like.ndim - 1)).to(like.device, non_blocking=True)
+    return send(coefficient.reshape(-1, *[1] * (like.ndim - 1)), like.device)
 
 
 def mix(a: Tensor, x: Tensor, b: Tensor, y: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import xxhash
 from diffusers import UNet2DModel
 from torch import Tensor, nn
 
+from ..transfer import send
 from .hardware import can_pack
 from .mode import Mode
 from .rewrite import RewrittenUNet
@@ -34,7 +35,7 @@ class Network:
 
     @torch.no_grad()
     def __call__(self, x: Tensor, t: int | Tensor, labels: Tensor | None = None) -> Tensor:
-        t = torch.as_tensor(t).reshape(-1).to(x.device, non_blocking=True)
+        t = send(torch.as_tensor(t).reshape(-1), x.device)
         if not self.covered:
             return self._stock(x, t, labels)
         size, pixels = len(x), x.shape[2] * x.shape[3]

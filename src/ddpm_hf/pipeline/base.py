@@ -128,7 +128,8 @@ class PipelineBase(diffusers.DDPMPipeline):
         scheduler = self.ddpm_scheduler
         diffusion, is_whole = scheduler.diffusion, start == len(scheduler) - 1
         if name == "fast":
-            record = read_note(scheduler, "fast_sampler") if fitted and is_whole else None
+            can_check = self.unet.device.type != "meta"  # offloaded weights cannot be hashed
+            record = read_note(scheduler, "fast_sampler") if fitted and is_whole and can_check else None
             plan = tuning.stored_plan(record, count, self.fit_signature) or default_plan(diffusion, count, start)
             return fast(diffusion, plan, like)
         timesteps = scheduler.grid(count) if is_whole else spaced_timesteps(start + 1, count, "linspace")

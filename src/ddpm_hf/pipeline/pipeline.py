@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import DDPMScheduler, ImagePipelineOutput
+from diffusers import ImagePipelineOutput
 from torch import Tensor
 
 from .. import samplers
@@ -15,6 +16,7 @@ from ..images import Given, read_batch, read_masks, to_pil, to_unit
 from ..notes import write_note
 from ..samplers import Denoiser, Sampler, tuning
 from ..samplers.repaint import repaint
+from ..scheduler import DDPMScheduler
 from ..seeds import Purpose, addressed_generator
 from .base import SAMPLERS, Generators
 from .figures import FigureMethods
@@ -154,7 +156,7 @@ class DDPMPipeline(FigureMethods):
 
     def _sampler_name(self, asked: str | None, count: int, edits: bool, inpaints: bool) -> str | None:
         """None stands for the other scheduler that the user put on the pipeline."""
-        if asked is None and isinstance(self.scheduler, DDPMScheduler):
+        if asked is None and type(self.scheduler) in (DDPMScheduler, diffusers.DDPMScheduler):
             asked = "ddpm" if count == len(self.scheduler) else "fast"
         if asked is None:
             if edits:

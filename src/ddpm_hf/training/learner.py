@@ -14,6 +14,7 @@ from ..execution import TrainableUNet, channels_last
 from ..objectives import Objective, stable_target
 from ..pipeline import DDPMPipeline
 from ..seeds import Purpose, addressed_generator, addressed_seed
+from ..transfer import send
 from .config import TrainConfig
 from .corpus import Corpus
 from .optimizers import Updater
@@ -93,7 +94,7 @@ class Learner:
         if self.no_class is None:
             return None
         unknown = (labels < 0) | (not self.config.class_conditional)
-        return labels.masked_fill(unknown, self.no_class).to(self.device, non_blocking=True)
+        return send(labels.masked_fill(unknown, self.no_class), self.device)
 
     def _seed(self, seed: int) -> None:
         """Dropout draws from the device's default generator, so the noise does too."""
@@ -103,13 +104,13 @@ class Learner:
     def _loss(self, step: int, x0: Tensor, t: Tensor, labels: Tensor) -> Tensor:
         diffusion, noise = self.objective.diffusion, torch.randn_like(x0)
         x_t = diffusion.q_sample(x0, t, noise)
-        output = self.forward(x_t, t.contiguous().to(self.device, non_blocking=True), self.rows(labels))
+        output = self.forward(x_t, send(t.contiguous(), self.device), self.rows(labels))
         # A learned variance must see the true spread of x_0.
         if self.recipe.loss == "balanced" and not diffusion.learns_variance:
             peers, peer_labels = self._current_peers(step)
             eligible = None
             if self.config.class_conditional:
-                eligible = ((labels[:, None] == peer_labels) | (labels[:, None] < 0)).to(self.device, non_blocking=True)
+                eligible = send((labels[:, None] == peer_labels) | (labels[:, None] < 0), self.device)
             x0, noise = stable_target(diffusion, x0, x_t, noise, t, peers, eligible)
         return self.objective(output, x0, x_t, noise, t).mean()
 

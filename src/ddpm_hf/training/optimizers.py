@@ -58,12 +58,14 @@ class Updater:
     def step(self, learning_rate: float, ema_decay: float) -> Tensor:
         """Returns the gradient's norm before clipping."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True) / self.loss_scale
+        norm = nn.utils.get_total_norm(gradients) / self.loss_scale
         bad = (~norm.isfinite()).float()
         torch._foreach_mul_(gradients, (self.max_norm / (norm + 1e-6)).clamp(max=1) / self.loss_scale)
+        skips_itself = bad.is_cuda or bad.is_cpu  # where fused Adam is known to honour `found_inf`
         for optimizer, factor in zip(self.optimizers, self.rate_factors):
-            optimizer.param_groups[0]["lr"], optimizer.found_inf = factor * learning_rate, bad
-            optimizer.step()
+            optimizer.param_groups[0]["lr"], optimizer.found_inf = factor * learning_rate, bad if skips_itself else None
+            if skips_itself or not bad:
+                optimizer.step()
             optimizer.zero_grad()
         torch._foreach_lerp_(self.averages, self.parameters, 1 - ema_decay)  # type: ignore[arg-type]
         self.bad_streak = (self.bad_streak + 1) * bad

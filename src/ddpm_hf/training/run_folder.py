@@ -58,6 +58,9 @@ def find_checkpoint(config: TrainConfig) -> Path | None:
             f"{folder} already holds a run: continue it with --resume_from_checkpoint latest (if it has checkpoints "
             "of ours), replace it with --overwrite_output_dir, or choose another --output_dir"
         )
+    in_the_way = [name for name in (*MODEL_FILES, SAMPLES, LOG_FILE) if (folder / name).exists()]
+    if in_the_way and not (folder / RUN_MARKER).exists() and not config.overwrite_output_dir:
+        raise InputError(f"a run would replace {folder / in_the_way[0]}; move it, or pass --overwrite_output_dir")
     return checkpoint
 
 
