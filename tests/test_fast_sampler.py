@@ -56,7 +56,7 @@ def error_of(diffusion, sampler, x):
     ids=str,
 )
 def test_converges_to_the_odes_solution(options):
-    diffusion, x = DDPMScheduler(**options).diffusion, noise(0)
+    diffusion, x = DDPMScheduler(**options, clip_sample=False).diffusion, noise(0)
     errors = [error_of(diffusion, fast(diffusion, default_plan(diffusion, count, 999), x), x) for count in (5, 20, 100)]
     assert errors[0] > errors[1] > errors[2] and errors[2] < 0.4
     assert grey_level_error(Reference(exact_denoiser(diffusion), diffusion, x).at(-1), solution(diffusion, x)) < 0.4
@@ -84,6 +84,11 @@ def test_a_fit_wins_on_fresh_noise():
     diffusion, x = DDPMScheduler().diffusion, noise(1)
     fit = tune(exact_denoiser(diffusion), diffusion, noise(0, 16), [6], quiet=True)[6]
     assert error_of(diffusion, fast(diffusion, fit.plan, x), x) < fit.error_before / 5
+
+
+def test_a_poor_mu_model_stays_finite():
+    pipe = make_pipeline(prediction_type="mu", num_train_timesteps=1000, beta_end=0.02)
+    assert np.isfinite(pipe(1, seeded(), 30, "np").images).all()
 
 
 def test_any_count_from_any_start_has_distinct_steps():

@@ -81,12 +81,18 @@ class Terms:
         return [x, *self.recent, *self.first]
 
 
+def estimate(diffusion: Diffusion, output: Tensor, x: Tensor, t: int) -> Tensor:
+    """x̂_0, unclipped as the ODE has it; but an error in μ comes out thousands of times larger, and would diverge."""
+    prediction = diffusion.predict(output, x, t)
+    return (diffusion.clip(prediction) if diffusion.prediction_type == "mu" else prediction).x0
+
+
 def fast(diffusion: Diffusion, plan: Plan, like: Tensor) -> Sampler:
     terms = Terms()
     spectrum = Spectrum(like) if plan.weights.shape[2] > 1 else None
 
     def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        x0, weights = diffusion.predict(output, x, plan.timesteps[index]).x0, plan.weights[index]
+        x0, weights = estimate(diffusion, output, x, plan.timesteps[index]), plan.weights[index]
         if spectrum:
             return x0, spectrum.mix(terms.add(spectrum.of(x), spectrum.of(x0)), weights)
         mixed = torch.zeros_like(x)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..diffusion import Diffusion
-from .fast import RINGS, TERMS, Plan, Spectrum, Terms, default_plan, fast, solver_plan, warped_timesteps
+from .fast import RINGS, TERMS, Plan, Spectrum, Terms, default_plan, estimate, fast, solver_plan, warped_timesteps
 from .loop import Denoiser, Sampler, final, run
 
 FIT_VERSION = 1
@@ -104,7 +104,7 @@ def _fit(denoiser: Denoiser, reference: Reference, timesteps: list[int], fitted:
     prior = solver_plan(diffusion, timesteps).weights
 
     def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        x0 = diffusion.predict(output, x, timesteps[index]).x0
+        x0 = estimate(diffusion, output, x, timesteps[index])
         spectra = terms.add(spectrum.of(x), spectrum.of(x0))
         target = spectrum.of(reference.at([*timesteps, -1][index + 1]))
         columns = torch.stack([*spectra, target], dim=-1)[:fitted].cpu()

@@ -180,11 +180,9 @@ def _set_up(
 def _card_facts(config: TrainConfig, corpus: Corpus, learner: Learner, settings: dict[str, Any]) -> dict[str, Any]:
     """These are published, so a local path gives only its last part."""
     device, base = learner.device, config.pretrained_model_name_or_path
-    kind = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"{device.type.upper()} ({torch.get_num_threads()} threads)"
-    )
+    kind = f"{torch.get_num_threads()}-thread CPU" if device.type == "cpu" else device.type
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
     facts = {
         "data": corpus.source.name,
         "dataset_id": corpus.source.hub_id,
