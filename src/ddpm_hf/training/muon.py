@@ -13,7 +13,8 @@ NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 4
 # The root mean square of an update, as AdamW's typically is, so one learning rate serves both (Liu et al. 2025).
 UPDATE_RMS = 0.2
-MAX_STACK_VALUES = 2**23
+# Larger temporaries come as fresh pages from the system at every step, which is slow on a CPU.
+MAX_STACK_VALUES = 2**21
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,22 +43,30 @@ class Muon(torch.optim.Optimizer):
         by_shape = defaultdict(list)
         for parameter in self.param_groups[0]["params"]:
             by_shape[parameter.shape].append(parameter)
+        self.momenta: dict[int, Tensor] = {}
         self.stacks: list[list[Tensor]] = []
         for shape, alike in by_shape.items():
             size = max(1, MAX_STACK_VALUES // shape.numel())
             self.stacks += [alike[start : start + size] for start in range(0, len(alike), size)]
 
+    def _gather_momenta(self, stack: list[Tensor]) -> Tensor:
+        """Each parameter's state is a view of its stack's, so checkpoints do not depend on the stacking."""
+        momenta = torch.stack([self.state[p].get("momentum", torch.zeros_like(_matrix(p))) for p in stack])
+        for parameter, momentum in zip(stack, momenta):
+            self.state[parameter]["momentum"] = momentum
+        return momenta
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
-        for stack in self.stacks:
+        for index, stack in enumerate(self.stacks):
             gradients = torch.stack([_matrix(parameter.grad) for parameter in stack])  # type: ignore[arg-type]
-            state = self.state[stack[0]]
-            if not state:
-                state["momentum"] = torch.zeros_like(gradients)
+            if index not in self.momenta:
+                self.momenta[index] = self._gather_momenta(stack)
+            momentum = self.momenta[index]
             gradients.nan_to_num_(0, 0, 0)
-            state["momentum"].lerp_(gradients, 1 - group["momentum"])
-            updates = orthogonalise(gradients.lerp_(state["momentum"], group["momentum"]), self.dtype)
+            momentum.lerp_(gradients, 1 - group["momentum"])
+            updates = orthogonalise(gradients.lerp_(momentum, group["momentum"]), self.dtype)
             if self.found_inf is not None:
                 updates.mul_(1 - self.found_inf)
             if group["weight_decay"]:
