@@ -110,11 +110,13 @@ def _sigmas(diffusion: Diffusion, start: int) -> np.ndarray:
     return sigmas[: max(1, int((sigmas <= MAX_SIGMA).sum()))]
 
 
-def warped_timesteps(diffusion: Diffusion, count: int, start: int, last_sigma: float, power: float) -> list[int]:
-    """Up to `count` distinct timesteps, evenly spaced in arctan(σ^power): densest where σ is near 1."""
+def warped_timesteps(
+    diffusion: Diffusion, count: int, start: int, last_sigma: float, power: float, centre: float = 1.0
+) -> list[int]:
+    """Up to `count` distinct timesteps, evenly spaced in arctan((σ / centre)^power): densest near σ = centre."""
     sigmas = _sigmas(diffusion, start)
     count = min(count, len(sigmas))
-    warped = np.arctan(sigmas**power)
+    warped = np.arctan((sigmas / centre) ** power)
     lowest = min(int(np.abs(sigmas - last_sigma).argmin()), len(sigmas) - count, len(sigmas) // (2 * count))
     targets = np.linspace(warped[-1], warped[lowest], count)[::-1]
     rising = np.interp(targets, warped, np.arange(len(sigmas))).round().astype(int)

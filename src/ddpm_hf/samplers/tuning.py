@@ -18,8 +18,8 @@ FIT_VERSION = 1
 USUAL_COUNTS = (4, 5, 6, 8, 10, 12, 15, 20)
 USUAL_PICTURES = 64
 REFERENCE_STEPS = 80
-# Grids to try, as `warped_timesteps`' (last_sigma x count, power).
-GRIDS = ((0.8, 0.5), (0.8, 0.38))
+# Grids to try, as `warped_timesteps`' (last_sigma x count, power, centre).
+GRIDS = ((1.0, 0.55, 1.7), (0.8, 0.38, 1.0))
 REWEIGHTINGS, RIDGE = 3, 1e-6
 
 
@@ -88,8 +88,8 @@ def tune(
             default = default_plan(diffusion, count, len(diffusion) - 1)
             before = grey_level_error(final(run(judge, fast(diffusion, default, noise), noise[half:])), truth)
             candidates = []
-            for reach, power in GRIDS:
-                timesteps = warped_timesteps(diffusion, count, len(diffusion) - 1, reach / count, power)
+            for reach, *warp in GRIDS:
+                timesteps = warped_timesteps(diffusion, count, len(diffusion) - 1, reach / count, *warp)
                 plan, pictures = _fit(tracked, reference, timesteps, half)
                 candidates.append(Fit(plan, grey_level_error(pictures[half:], truth), before))
             if better := [fit for fit in candidates if fit.error < before]:
