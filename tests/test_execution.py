@@ -1,12 +1,13 @@
 import copy
+import platform
 
 import pytest
 import torch
 from diffusers import UNet2DModel
-from support import randomise, seeded
+from support import python, randomise, seeded
 
 from ddpm_hf import create_unet
-from ddpm_hf.execution import Network, NetworkCache, TrainableUNet, convolutions, norms, rewrite
+from ddpm_hf.execution import Network, NetworkCache, TrainableUNet, convolutions, inference, norms, rewrite, tiled
 from ddpm_hf.execution.support import is_covered
 
 SMALL = {
@@ -47,7 +48,9 @@ def every_path(request, monkeypatch):
     """The forms meant for large inputs, on small ones."""
     if request.param == "large-input":
         monkeypatch.setattr(convolutions, "WINOGRAD_MIN_WORK", 0)
-        monkeypatch.setattr(convolutions, "WINOGRAD_MIN_CHANNELS", 0)
+        monkeypatch.setattr(convolutions, "ROWS_MIN_CHANNELS", 0)
+        monkeypatch.setattr(convolutions, "TILES_MIN_CHANNELS", 0)
+        monkeypatch.setattr(convolutions, "has_matrix_units", lambda dtype: False)
         monkeypatch.setattr(norms, "AFFINE_MIN_VALUES", 0)
         monkeypatch.setattr(rewrite, "MAX_SCORES", 0)
 
@@ -85,6 +88,44 @@ def test_bf16_gradients_are_close_with_and_without_recomputation(every_path):
         loss = TrainableUNet(unet, torch.bfloat16)(x, t).square().mean()
         got = torch.autograd.grad(loss, list(unet.parameters()))
         assert relative_error(*(torch.cat([g.flatten() for g in side]) for side in (got, expected))) < 0.05
+
+
+@pytest.mark.parametrize(("form", "scale", "size"), [(tiled.PLAIN, 1, (6, 4)), (tiled.UPSAMPLED, 2, (3, 5))])
+def test_tiled_convolutions_and_their_gradients_are_exact(form, scale, size, monkeypatch):
+    monkeypatch.setattr(tiled, "PIECE_VALUES", 700)  # several pieces, the last one short
+    layer = randomise(torch.nn.Conv2d(12, 5, 3, padding=1).double())
+    x = torch.randn(5, 12, *size, generator=seeded(), dtype=torch.float64, requires_grad=True)
+    expected, got = layer(torch.nn.functional.interpolate(x, scale_factor=scale)), tiled.Winograd(layer, form)(x)
+    ours, theirs = (torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()]) for y in (got, expected))
+    torch.testing.assert_close((got, *ours), (expected, *theirs), atol=1e-12, rtol=0)
+
+
+def test_pieces_and_embeddings_made_ahead_change_nothing(every_path, monkeypatch):
+    monkeypatch.setattr(inference, "PIECE_VALUES", 2 * 16 * 8 * 8)
+    monkeypatch.setattr(inference, "EMBEDDINGS_AT_ONCE", 2)
+    unet = randomise(UNet2DModel(**SMALL))
+    network, x = Network(unet, torch.float32), inputs(unet)[0]
+    network.expect([900, 500, 900, 40, 7])
+    for t in (900, 500, 40, 900, 123, 7):
+        assert relative_error(network(x, t), unet(x, t).sample) < 1e-5
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the policy is glibc's")
+def test_freed_memory_is_kept_during_a_job_and_returned_after_it():
+    program = """
+import psutil, torch
+from ddpm_hf.execution import reusing_memory
+def kept():
+    before = psutil.Process().memory_info().rss
+    bytearray(b"x") * 2**28
+    print(round((psutil.Process().memory_info().rss - before) / 2**28))
+with reusing_memory(torch.device("cpu")):
+    with reusing_memory(torch.device("cpu")):
+        pass
+    kept()
+kept()
+"""
+    assert python("-c", program).stdout.split() == ["1", "-1"]
 
 
 def test_training_forward_compiles_as_one_graph():

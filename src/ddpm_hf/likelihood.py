@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .diffusion import Diffusion
 from .errors import InputError
+from .execution import reusing_memory
 from .objectives import bound_term, prior_term
 from .samplers import Denoiser
 from .seeds import Purpose, addressed_generator
@@ -57,29 +58,30 @@ class Estimator:
         self.evaluations = sum(min(2, len(stratum)) for stratum in self.strata)
 
     def measure(
-        self,
-        denoiser: Denoiser,
-        x0: Tensor,
-        numbers: Sequence[int],
-        tick: Callable[[], object] = lambda: None,
+        self, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int], tick: Callable[[], object] = lambda: None
     ) -> Tensor:
         """(B, 1 + strata, 3): the term at two draws, and the squared error of x̂_0. Row 0 holds the prior.
 
         A picture's draws follow from its number, whatever batch or process it is in.
         """
-        diffusion = self.diffusion
-        rows = [prior_term(diffusion, x0)[:, None].expand(-1, 3)]
-        for stratum in self.strata:
-            generators = [addressed_generator(Purpose.BOUND, self.seed, number, stratum.start) for number in numbers]
-            terms = []
-            for _ in stratum[:2]:
-                t = torch.cat([torch.randint(stratum.start, stratum.stop, (1,), generator=g) for g in generators])
-                x_t = diffusion.q_sample(x0, t, randn_tensor(tuple(x0.shape), generators, x0.device, torch.float32))
-                prediction = diffusion.clip(diffusion.predict(denoiser(x_t, t), x_t, t))
-                terms.append(bound_term(diffusion, prediction, x0, x_t, t))
-                tick()
-            rows.append(torch.stack([terms[0], terms[-1], (prediction.x0 - x0).square().flatten(1).mean(1)], dim=1))
+        rows = [prior_term(self.diffusion, x0)[:, None].expand(-1, 3)]
+        with reusing_memory(x0.device):
+            rows += [self._measure_stratum(stratum, denoiser, x0, numbers, tick) for stratum in self.strata]
         return torch.stack(rows, dim=1).cpu()
+
+    def _measure_stratum(
+        self, stratum: range, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int], tick: Callable[[], object]
+    ) -> Tensor:
+        diffusion = self.diffusion
+        generators = [addressed_generator(Purpose.BOUND, self.seed, number, stratum.start) for number in numbers]
+        terms = []
+        for _ in stratum[:2]:
+            t = torch.cat([torch.randint(stratum.start, stratum.stop, (1,), generator=g) for g in generators])
+            x_t = diffusion.q_sample(x0, t, randn_tensor(tuple(x0.shape), generators, x0.device, torch.float32))
+            prediction = diffusion.clip(diffusion.predict(denoiser(x_t, t), x_t, t))
+            terms.append(bound_term(diffusion, prediction, x0, x_t, t))
+            tick()
+        return torch.stack([terms[0], terms[-1], (prediction.x0 - x0).square().flatten(1).mean(1)], dim=1)
 
     def summarise(self, measured: Tensor) -> Bound:
         count, widths = len(measured), torch.tensor([len(stratum) for stratum in self.strata])

@@ -43,14 +43,18 @@ def load_pipeline(
     model: str | os.PathLike, cache_dir: str | os.PathLike | None = None, device: Any = None
 ) -> DDPMPipeline:
     """The pipeline on `device`, by default the best at hand."""
-    location = resolve_model(model)
+    return load_resolved(resolve_model(model), cache_dir, device)
+
+
+def load_resolved(location: str, cache_dir: str | os.PathLike | None = None, device: Any = None) -> DDPMPipeline:
+    """For callers that also read the files beside the model: a live run may resolve elsewhere a second time."""
     shows_bars = diffusers_logging.is_progress_bar_enabled()
     diffusers_logging.disable_progress_bar()  # loading two parts needs none
     try:
         pipeline = DDPMPipeline.from_pretrained(location, cache_dir=cache_dir)
     except Exception as error:  # diffusers, the Hub client and safetensors share no base class
         where = "" if os.path.isdir(location) else " (it is no local folder, so it was looked for on the Hub)"
-        raise InputError(f"cannot load the model {model}{where}: {first_line(error)}") from error
+        raise InputError(f"cannot load the model {location}{where}: {first_line(error)}") from error
     finally:
         if shows_bars:
             diffusers_logging.enable_progress_bar()

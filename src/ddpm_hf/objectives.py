@@ -53,13 +53,7 @@ def error_ratio(diffusion: Diffusion, t: Tensor, prediction_type: str) -> Tensor
 
 
 def stable_target(
-    diffusion: Diffusion,
-    x0: Tensor,
-    x_t: Tensor,
-    noise: Tensor,
-    t: Tensor,
-    peers: Tensor,
-    eligible: Tensor | None,
+    diffusion: Diffusion, x0: Tensor, x_t: Tensor, noise: Tensor, t: Tensor, peers: Tensor, eligible: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Replace (x_0, ε) by their mean given x_t over x_0 and independent `peers` (Xu et al. 2023).
 

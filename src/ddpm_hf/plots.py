@@ -30,11 +30,7 @@ def render(figure: Any) -> Image.Image:
 
 def rate_distortion(table: Sequence[dict[str, float]]) -> Image.Image:
     """The three panels of the paper's figure 5."""
-    names = {
-        "reverse_steps": "Reverse steps done",
-        "rate": "Rate (bits/dim)",
-        "rmse": "Distortion (RMSE, 0..255)",
-    }
+    names = {"reverse_steps": "Reverse steps done", "rate": "Rate (bits/dim)", "rmse": "Distortion (RMSE, 0..255)"}
     figure, panels = new_figure(3)
     for axes, (x, y) in zip(panels, [("reverse_steps", "rmse"), ("reverse_steps", "rate"), ("rate", "rmse")]):
         axes.plot([row[x] for row in table], [row[y] for row in table], "o-")

@@ -17,7 +17,6 @@ class Purpose(IntEnum):
     SAMPLE = 6
     BOUND = 7
     PEERS = 8
-    LABELS = 9
 
 
 def addressed_seed(purpose: Purpose, seed: int, *place: int) -> int:

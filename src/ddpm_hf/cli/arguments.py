@@ -41,11 +41,7 @@ def add_config(parser: argparse.ArgumentParser, config: type) -> None:
         if bool in kinds:
             how: dict[str, Any] = {"action": "store_true" if spec.default is False else argparse.BooleanOptionalAction}
         else:
-            how = {
-                "type": kinds[0],
-                "choices": about["choices"],
-                "metavar": None if about["choices"] else "X",
-            }
+            how = {"type": kinds[0], "choices": about["choices"], "metavar": None if about["choices"] else "X"}
         group.add_argument(f"--{spec.name}", default=spec.default, help=text, **how)
 
 

@@ -29,14 +29,7 @@ def run(args: argparse.Namespace) -> Report:
     scores = evaluate(args.model, config)
     if card and os.environ.get("RANK", "0") == "0":
         for name, score in scores.items():
-            add_score(
-                card,
-                score["data"],
-                score["split"],
-                name,
-                f"{name} ({_method(score)})",
-                round(score["value"], 5),
-            )
+            add_score(card, score["data"], score["split"], name, f"{name} ({_method(score)})", round(score["value"], 5))
     return Report(scores, [line for name, score in scores.items() for line in _lines(name, score)])
 
 

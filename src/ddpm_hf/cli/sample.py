@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from ..choices import PRECISIONS, SAMPLERS, STEPS_HELP
 from .arguments import MODEL_HELP, Report, at_least
 from .sheets import PictureFolder
 
@@ -13,32 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num_images", type=at_least(1), default=16, help="default: %(default)s")
     add("--output_dir", type=Path, default="samples", help="default: %(default)s")
     add("--overwrite_output_dir", action="store_true", help="replace earlier pictures there")
-    add(
-        "--seed",
-        type=at_least(0),
-        default=0,
-        help="with its number, fixes each picture (default: %(default)s)",
-    )
-    add(
-        "--sampler",
-        choices=("fast", "ddim", "ddpm"),
-        default="fast",
-        help="`ddpm` is the paper's (default: %(default)s)",
-    )
-    add("--num_inference_steps", type=at_least(1), help="default: 20 for fast, 50 for ddim, all for ddpm")
-    add("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="default: %(default)s")
+    add("--seed", type=at_least(0), default=0, help="with its number, fixes each picture (default: %(default)s)")
+    add("--sampler", choices=SAMPLERS, default="fast", help="`ddpm` is the paper's (default: %(default)s)")
+    add("--num_inference_steps", type=at_least(1), help=STEPS_HELP)
+    add("--precision", choices=PRECISIONS, default="auto", help="default: %(default)s")
     add("--batch_size", type=at_least(1), help="default: by the picture size and the hardware")
     add("--class_labels", nargs="+", metavar="CLASS", help="names or numbers, taken in turn")
     add("--guidance_scale", type=float, default=1.0, help="above 1, follow the class more closely")
     add("--image", type=Path, help="a picture to start from")
     add("--strength", type=float, help="0 keeps the picture and 1 ignores it (default: 0.5, or 1 with a mask)")
     add("--mask_image", type=Path, help="white where the picture is to be repainted")
-    add(
-        "--resamples",
-        type=at_least(1),
-        default=4,
-        help="RePaint's passes over each stretch (default: %(default)s)",
-    )
+    add("--resamples", type=at_least(1), default=4, help="RePaint's passes over each stretch (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> Report:

@@ -21,11 +21,12 @@ def run(args: argparse.Namespace) -> Report:
     if args.output_dir.exists() and any(args.output_dir.iterdir()) and not args.overwrite_output_dir:
         raise InputError(f"{args.output_dir} is not empty; choose another --output_dir or pass --overwrite_output_dir")
     from ..hub.export import export_copy
-    from ..loading import load_pipeline
+    from ..loading import load_resolved, resolve_model
 
-    pipeline = load_pipeline(args.model)
+    location = resolve_model(args.model)
+    pipeline = load_resolved(location)
     fits = pipeline.tune(args.step_counts, args.num_images, args.seed)
-    export_copy(pipeline, args.model, args.output_dir)
+    export_copy(pipeline, Path(location), args.output_dir)
     errors = {count: {"before": fit.error_before, "after": fit.error} for count, fit in fits.items()}
     lines = [
         f"{count} steps: error {fit.error_before:.2f} -> {fit.error:.2f} grey levels" for count, fit in fits.items()

@@ -81,10 +81,7 @@ def _openable(cell: dict[str, Any] | None, row: int) -> tuple[str, str | IO[byte
 
 
 def open_source(
-    config: DataConfig,
-    need_labels: bool = False,
-    prefer: Sequence[str] = ("train",),
-    ignored: Sequence[str] = (),
+    config: DataConfig, need_labels: bool = False, prefer: Sequence[str] = ("train",), ignored: Sequence[str] = ()
 ) -> Source:
     """`prefer` lists the splits to look for when the config names none; `ignored` names files in a folder."""
     path = Path(config.dataset_name or config.train_data_dir or "").expanduser()
@@ -130,10 +127,7 @@ def _open_folder(root: Path, config: DataConfig, prefer: Sequence[str], ignored:
     sizes = ", ".join(f"{name} ({len(files)})" for name, files in listing.splits.items())
     notes = [f"the top folders are splits: {sizes}; reading {split}"] if listing.has_split_folders else []
     return replace(
-        part(split),
-        held_out=part(held_out) if held_out else None,
-        passed_over=listing.passed_over,
-        notes=notes,
+        part(split), held_out=part(held_out) if held_out else None, passed_over=listing.passed_over, notes=notes
     )
 
 

@@ -14,14 +14,7 @@ from .gaussians import Gaussian
 Timestep = int | Tensor  # one for the batch, or one for each picture
 
 PREDICTION_TYPES = ("epsilon", "sample", "v_prediction", "mu")
-VARIANCE_TYPES = (
-    "fixed_small",
-    "fixed_small_log",
-    "fixed_large",
-    "fixed_large_log",
-    "learned",
-    "learned_range",
-)
+VARIANCE_TYPES = ("fixed_small", "fixed_small_log", "fixed_large", "fixed_large_log", "learned", "learned_range")
 MIN_VARIANCE = 1e-20
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..choices import PRECISIONS, SAMPLERS, STEPS_HELP
 from ..data.config import DataConfig
 from ..errors import check_choice
 from ..options import option
@@ -17,9 +18,7 @@ PUBLISHED_DINO = "facebook/dinov2-large"
 class EvaluationConfig(DataConfig):
     metrics: str = option("bpd", f"separated by commas: {', '.join(METRICS)}", group="scores")
     num_images: int | None = option(
-        None,
-        "samples to draw (default: 1000, or all of a folder), and pictures for bpd (default: 64)",
-        within=(1,),
+        None, "samples to draw (default: 1000, or all of a folder), and pictures for bpd (default: 64)", within=(1,)
     )
     num_real_images: int = option(50_000, "the most real pictures to compare with", within=(2,))
     exact: bool = option(False, "bpd: sum over every timestep instead of estimating")
@@ -27,10 +26,10 @@ class EvaluationConfig(DataConfig):
     inception_weights: str | Path | None = option(None, "a local file in place of the download")
     output_dir: str | Path = option(".", "where `nearest` writes nearest.png")
 
-    sampler: str = option("fast", "how samples are drawn", choices=("fast", "ddim", "ddpm"), group="sampling")
-    num_inference_steps: int | None = option(None, "default: 20 for fast, 50 for ddim, all for ddpm", within=(1,))
+    sampler: str = option("fast", "how samples are drawn", choices=SAMPLERS, group="sampling")
+    num_inference_steps: int | None = option(None, STEPS_HELP, within=(1,))
     guidance_scale: float = option(1.0, "for a class-conditional model", within=(0,))
-    precision: str = option("auto", "of the networks", choices=("auto", "fp32", "bf16", "fp16"))
+    precision: str = option("auto", "of the networks", choices=PRECISIONS)
     batch_size: int | None = option(None, "default: by the picture size and the hardware", within=(1,))
     seed: int = option(0, "fixes every draw", within=(0,))
 

@@ -61,10 +61,7 @@ def real_features(network: FeatureNetwork, real: Pictures, cache_dir: str | Path
 
 
 def score_samples(
-    samples: Samples,
-    real: Pictures,
-    networks: list[tuple[FeatureNetwork, list[str]]],
-    config: EvaluationConfig,
+    samples: Samples, real: Pictures, networks: list[tuple[FeatureNetwork, list[str]]], config: EvaluationConfig
 ) -> dict[str, dict[str, Any]]:
     if min(samples.count, len(real)) <= statistics.NEIGHBOURS:
         raise InputError(f"scores need at least 4 samples and 4 real pictures; got {samples.count} and {len(real)}")

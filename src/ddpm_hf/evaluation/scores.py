@@ -4,6 +4,7 @@ import os
 from dataclasses import asdict
 from typing import Any
 
+import diffusers
 import numpy as np
 from torch import Tensor
 
@@ -21,14 +22,14 @@ from .spread import Tick, over_pictures
 DEFAULT_BOUND_PICTURES = 64
 
 
-def evaluate(model: str | os.PathLike | DDPMPipeline, config: EvaluationConfig) -> dict[str, dict[str, Any]]:
+def evaluate(model: str | os.PathLike | diffusers.DDPMPipeline, config: EvaluationConfig) -> dict[str, dict[str, Any]]:
     """Each score under its metric's name, with its `value` and how it was measured.
 
     `model` is a pipeline, anything that `load_pipeline` opens, or a folder of samples. Under
     `accelerate launch`, call it in every process.
     """
     device, pipeline = start_processes().device, None
-    if isinstance(model, DDPMPipeline):
+    if isinstance(model, diffusers.DDPMPipeline):
         pipeline = DDPMPipeline(model.unet, model.scheduler)
     elif not is_picture_folder(model):
         pipeline = load_pipeline(model, config.cache_dir, device)
@@ -56,10 +57,7 @@ def _bound(pipeline: DDPMPipeline, config: EvaluationConfig) -> dict[str, Any]:
     """Of the pictures alone: a conditional model is not told their classes."""
     source = open_source(config, prefer=("test", *HELD_OUT_SPLITS, "train"))
     pictures = subjects.read_matching(
-        source.head(config.num_images or DEFAULT_BOUND_PICTURES),
-        config,
-        pipeline.picture_shape,
-        "the model has",
+        source.head(config.num_images or DEFAULT_BOUND_PICTURES), config, pipeline.picture_shape, "the model has"
     )
     estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
 

@@ -79,8 +79,5 @@ def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -
         return pictures * 2 - 1
 
     return Samples(
-        count,
-        batch,
-        config.batch_size or pipeline.batch_size_hint,
-        {"sampler": config.sampler, "steps": steps},
+        count, batch, config.batch_size or pipeline.batch_size_hint, {"sampler": config.sampler, "steps": steps}
     )

@@ -5,10 +5,10 @@ import shutil
 import torch
 from torch.utils._triton import has_triton
 
+from ..choices import PRECISIONS
 from ..errors import check_choice
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PRECISIONS = ("auto", *DTYPES)
 # Pixels through the network: 2,000 steps of the paper's CIFAR-10 batch, forward and backward.
 COMPILE_MIN_PIXELS = 2000 * 128 * 32 * 32 * 3
 
@@ -29,14 +29,18 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def can_pack(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether oneDNN's packed convolutions run here in this type."""
+def runs_on_onednn(dtype: torch.dtype, device: torch.device) -> bool:
     return (
         device.type == "cpu"
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         and dtype in (torch.float32, compute_dtype("auto", device))
     )
+
+
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Intel's AMX, which multiplies bf16 several times faster than it can add it."""
+    return dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
 
 
 def repays_compiling(device: torch.device, pixels: float) -> bool:

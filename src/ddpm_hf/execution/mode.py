@@ -1,13 +1,26 @@
 """How a rewritten network is to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Mode:
     dtype: torch.dtype
     dropout: bool = False
-    packed: bool = False  # weights reordered once for oneDNN: CPU inference only
-    pixels: int = 0  # batch x height x width of one call, which picks each convolution's form
+    # Batch, height and width on a CPU that oneDNN has kernels for, where the size picks each convolution's form.
+    size: tuple[int, int, int] | None = None
+    training: bool = False
+
+    @property
+    def packed(self) -> bool:
+        """Whether weights are reordered once for oneDNN."""
+        return self.size is not None and not self.training
+
+    def cast(self, kernel: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return kernel.to(self.dtype, memory_format=torch.channels_last), None if bias is None else bias.to(self.dtype)
+
+    def halved(self, times: int) -> "Mode":
+        return replace(self, size=self.size and (self.size[0], self.size[1] >> times, self.size[2] >> times))

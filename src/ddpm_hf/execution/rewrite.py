@@ -13,7 +13,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .convolutions import UpsampleConv, convolution
+from .convolutions import convolution, upsampling_convolution
 from .mode import Mode
 from .norms import Norm
 
@@ -23,8 +23,8 @@ MAX_SCORES = 2**23
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     # On a CPU two matrix products beat the fused kernel fourfold, as long as the scores are few.
     if q.is_cpu and q.shape[:3].numel() * k.shape[2] <= MAX_SCORES:
-        return torch.softmax((q * q.shape[3] ** -0.5) @ k.mT, dim=3) @ v
-    return F.scaled_dot_product_attention(q, k, v)
+        return torch.softmax(q @ k.mT, dim=3) @ v
+    return F.scaled_dot_product_attention(q, k, v, scale=1.0)
 
 
 def _dropout(x: Tensor, rate: float) -> Tensor:
@@ -44,6 +44,7 @@ class SelfAttention:
             (layer.weight.float(), layer.bias.float())
             for layer in (module.to_q, module.to_k, module.to_v, module.to_out[0])
         )
+        wq, bq = wq * module.scale, bq * module.scale
         self.folded = self.heads == 1 and wq.shape[0] == wq.shape[1]
         if self.folded:
             # q·k is bilinear in the pixels (the key's bias cancels in the softmax), and softmax rows sum
@@ -68,10 +69,10 @@ class SelfAttention:
 class Stage:
     """A residual block, and the attention after it if there is one."""
 
-    def __init__(self, resnet: ResnetBlock2D, attention: Attention | None, mode: Mode, level: int) -> None:
-        self.norm1, self.conv1 = Norm(resnet.norm1), convolution(resnet.conv1, mode, level)
-        self.norm2, self.conv2 = Norm(resnet.norm2), convolution(resnet.conv2, mode, level)
-        self.shortcut = None if resnet.conv_shortcut is None else convolution(resnet.conv_shortcut, mode, level)
+    def __init__(self, resnet: ResnetBlock2D, attention: Attention | None, mode: Mode) -> None:
+        self.norm1, self.conv1 = Norm(resnet.norm1), convolution(resnet.conv1, mode)
+        self.norm2, self.conv2 = Norm(resnet.norm2), convolution(resnet.conv2, mode)
+        self.shortcut = None if resnet.conv_shortcut is None else convolution(resnet.conv_shortcut, mode)
         self.attention = None if attention is None else SelfAttention(attention, mode)
         self.dropout = resnet.dropout.p if mode.dropout else 0.0
         self.time_projection = resnet.time_emb_proj
@@ -80,38 +81,40 @@ class Stage:
         if skip is not None:
             x = torch.cat([x, skip], dim=1)
         h = self.norm2(self.conv1(self.norm1(x)), shift)
-        h = self.conv2(_dropout(h, self.dropout) if self.dropout else h)
-        h = h.add_(self.shortcut(x) if self.shortcut else x)
+        h = self.conv2(_dropout(h, self.dropout) if self.dropout else h, self.shortcut(x) if self.shortcut else x)
         return self.attention(h) if self.attention else h
 
 
-def _stages(block: Any, mode: Mode, level: int) -> list[Stage]:
+def _stages(block: Any, mode: Mode) -> list[Stage]:
     attentions = list(getattr(block, "attentions", []))
     attentions += [None] * (len(block.resnets) - len(attentions))
-    return [Stage(resnet, attention, mode, level) for resnet, attention in zip(block.resnets, attentions)]
+    return [Stage(resnet, attention, mode) for resnet, attention in zip(block.resnets, attentions)]
 
 
 class RewrittenUNet:
     def __init__(self, unet: UNet2DModel, mode: Mode) -> None:
         self.dtype = mode.dtype
-        self.recompute = torch.is_grad_enabled() and unet.is_gradient_checkpointing
+        self.recompute = mode.training and unet.is_gradient_checkpointing
         self.pads_downsampling = unet.config.downsample_padding == 0
         # Most of half precision's error is the rounding of x_t and of the output, and these layers are cheap.
-        ends = mode if torch.is_grad_enabled() else replace(mode, dtype=torch.float32)
-        self.conv_in, self.conv_out = convolution(unet.conv_in, ends, 0), convolution(unet.conv_out, ends, 0)
+        ends = mode if mode.training else replace(mode, dtype=torch.float32)
+        self.conv_in, self.conv_out = convolution(unet.conv_in, ends), convolution(unet.conv_out, ends)
         self.end_dtype = ends.dtype
         self.norm_out = Norm(unet.conv_norm_out)
         deepest = len(unet.down_blocks) - 1
         self.down = [
             (
-                _stages(block, mode, level),
-                convolution(block.downsamplers[0].conv, mode, level) if level < deepest else None,
+                _stages(block, mode.halved(level)),
+                convolution(block.downsamplers[0].conv, mode.halved(level)) if level < deepest else None,
             )
             for level, block in enumerate(unet.down_blocks)
         ]
-        self.middle = _stages(unet.mid_block, mode, deepest)
+        self.middle = _stages(unet.mid_block, mode.halved(deepest))
         self.up = [
-            (_stages(block, mode, level), UpsampleConv(block.upsamplers[0].conv, mode) if level else None)
+            (
+                _stages(block, mode.halved(level)),
+                upsampling_convolution(block.upsamplers[0].conv, mode.halved(level)) if level else None,
+            )
             for level, block in zip(range(deepest, -1, -1), unet.up_blocks)
         ]
 

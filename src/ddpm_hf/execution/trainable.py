@@ -4,6 +4,7 @@ import torch
 from diffusers import UNet2DModel
 from torch import Tensor, nn
 
+from .hardware import runs_on_onednn
 from .mode import Mode
 from .rewrite import RewrittenUNet
 from .support import is_covered, stock_forward
@@ -26,6 +27,8 @@ class TrainableUNet(nn.Module):
     def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         if not self.covered:
             return stock_forward(self.unet, self.dtype, x, t, labels)
+        is_tuned = not torch.compiler.is_compiling() and runs_on_onednn(self.dtype, x.device)
+        mode = Mode(self.dtype, self.training, (len(x), x.shape[2], x.shape[3]) if is_tuned else None, training=True)
         with torch.autocast(x.device.type, enabled=False):
-            rewritten = RewrittenUNet(self.unet, Mode(self.dtype, dropout=self.training))
+            rewritten = RewrittenUNet(self.unet, mode)
             return rewritten(x, rewritten.embed(t, labels))

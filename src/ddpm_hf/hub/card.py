@@ -79,10 +79,7 @@ def readdress(card: str, repo_id: str) -> str:
     if repo_id != ".":
         card = card.replace("Run this in the model's folder:\n", "")
     return re.sub(
-        r'(?m)^(pipe = \w+\.from_pretrained\()"[^"\n]*"',
-        lambda match: match[1] + json.dumps(repo_id),
-        card,
-        count=1,
+        r'(?m)^(pipe = \w+\.from_pretrained\()"[^"\n]*"', lambda match: match[1] + json.dumps(repo_id), card, count=1
     )
 
 

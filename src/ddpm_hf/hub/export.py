@@ -1,13 +1,11 @@
 """A model folder as it is published: the pipeline, its card and its samples."""
 
-import os
 from pathlib import Path
 
 import torch
 from PIL import Image
 
 from ..images import grid
-from ..loading import resolve_model
 from ..pipeline import DDPMPipeline
 from ..storage import updated_files
 from .card import SAMPLES, card_path, readdress, render_card
@@ -27,11 +25,7 @@ def sample_grid(pipeline: DDPMPipeline, count: int = 16, steps: int | None = Non
 
 
 def export(
-    pipeline: DDPMPipeline,
-    folder: Path,
-    samples: Image.Image,
-    repo_id: str | None = None,
-    card: str | None = None,
+    pipeline: DDPMPipeline, folder: Path, samples: Image.Image, repo_id: str | None = None, card: str | None = None
 ) -> None:
     """Replace the model in `folder`. `model_index.json` lands last, so a first export is whole or absent."""
     title = (repo_id or folder.resolve().name).rpartition("/")[2]
@@ -41,12 +35,11 @@ def export(
         (staging / card_path(folder).name).write_text(card or render_card(pipeline, title, repo_id), "utf-8")
 
 
-def export_copy(pipeline: DDPMPipeline, origin: str | os.PathLike, folder: Path, repo_id: str | None = None) -> None:
-    """Export a pipeline that was loaded from `origin`, with the card and samples that it had there, if any.
+def export_copy(pipeline: DDPMPipeline, source: Path, folder: Path, repo_id: str | None = None) -> None:
+    """Export a pipeline that was loaded from `source`, with the card and samples that it had there, if any.
 
     The model is saved afresh, so no stray file or local path travels with it.
     """
-    source = Path(resolve_model(origin))
     card = readdress(card_path(source).read_text("utf-8"), repo_id or ".") if card_path(source).is_file() else None
     samples = Image.open(source / SAMPLES) if (source / SAMPLES).is_file() else sample_grid(pipeline)
     export(pipeline, folder, samples, repo_id, card)

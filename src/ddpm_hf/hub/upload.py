@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, get_token
 
 from ..errors import InputError, RunError, first_line
-from ..loading import load_pipeline
+from ..loading import load_resolved, resolve_model
 from .export import export_copy
 
 
@@ -30,9 +30,7 @@ def open_repository(hub_model_id: str, private: bool = False, token: str | None 
         raise InputError("pushing needs a Hub token: run `hf auth login`, set HF_TOKEN or pass --hub_token")
     api = HfApi(token=token)
     with _explained(
-        InputError,
-        f"cannot write to {hub_model_id} on the Hub; check the name and that the token may write",
-        token,
+        InputError, f"cannot write to {hub_model_id} on the Hub; check the name and that the token may write", token
     ):
         repo_id = api.create_repo(hub_model_id, private=private or None, exist_ok=True).repo_id
         is_exposed = private and not api.model_info(repo_id).private
@@ -43,11 +41,12 @@ def open_repository(hub_model_id: str, private: bool = False, token: str | None 
 
 def push(model: str | os.PathLike, hub_model_id: str, private: bool = False, token: str | None = None) -> str:
     """Upload a model folder, run folder or checkpoint in one commit; returns the repository's id."""
-    pipeline = load_pipeline(model)
+    location = resolve_model(model)
+    pipeline = load_resolved(location)
     pipeline.set_progress_bar_config(disable=True)
     repo_id = open_repository(hub_model_id, private, token)
     with tempfile.TemporaryDirectory() as staging:
-        export_copy(pipeline, model, Path(staging), repo_id)
+        export_copy(pipeline, Path(location), Path(staging), repo_id)
         retry = shlex.join(
             ["ddpm-hf", "push", str(model), "--hub_model_id", repo_id, *["--hub_private_repo"] * private]
         )

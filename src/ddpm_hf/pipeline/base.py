@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import diffusers
 import torch
@@ -15,7 +15,7 @@ from ..classes import label_rows, no_class
 from ..diffusion import Diffusion
 from ..diffusion.schedules import spaced_timesteps
 from ..errors import InputError, check_range
-from ..execution import NetworkCache, compute_dtype, fingerprint, repays_compiling
+from ..execution import Network, NetworkCache, compute_dtype, repays_compiling
 from ..notes import read_note
 from ..samplers import Denoiser, Sampler, Step, tuning
 from ..samplers.chains import Noise
@@ -23,7 +23,6 @@ from ..samplers.fast import default_plan, fast
 from ..scheduler import DDPMScheduler
 from ..unet import picture_shape
 
-SAMPLERS = ("ddpm", "ddim", "fast")
 Generators = torch.Generator | list[torch.Generator] | None
 
 
@@ -81,16 +80,11 @@ class PipelineBase(diffusers.DDPMPipeline):
     def picture_shape(self) -> tuple[int, int, int]:
         return picture_shape(self.unet)
 
-    def fit_signature(self) -> str:
-        return tuning.signature(fingerprint(self.unet), self.diffusion, self.picture_shape)
+    def _fit_signature(self, denoiser: Denoiser) -> str:
+        return tuning.signature(cast(Network, denoiser.network).fingerprint, self.diffusion, self.picture_shape)
 
     def denoiser(
-        self,
-        count: int,
-        precision: str = "auto",
-        class_labels: Any = None,
-        guidance_scale: float = 1.0,
-        steps: int = 1,
+        self, count: int, precision: str = "auto", class_labels: Any = None, guidance_scale: float = 1.0, steps: int = 1
     ) -> Denoiser:
         """The network for `count` pictures; `steps` says how long the job is."""
         check_range("guidance_scale", guidance_scale, 0)
@@ -119,25 +113,26 @@ class PipelineBase(diffusers.DDPMPipeline):
             raise InputError(f"latents have shape {tuple(latents.shape)}, but the model needs {shape}")
         return latents.to(self._execution_device, torch.float32)
 
-    def _sampler(self, name: str, count: int, start: int, like: Tensor, noise: Noise, fitted: bool = True) -> Sampler:
+    def _fast_sampler(self, denoiser: Denoiser, count: int, start: int, like: Tensor) -> Sampler:
+        """With the stored fit, if it was made for this very job. Offloaded weights cannot be hashed to check."""
+        diffusion, plan = self.diffusion, None
+        if start == len(diffusion) - 1 and denoiser.guidance_scale == 1 and self.unet.device.type != "meta":
+            record = read_note(self.ddpm_scheduler, "fast_sampler")
+            plan = tuning.stored_plan(record, count, lambda: self._fit_signature(denoiser))
+        return fast(diffusion, plan or default_plan(diffusion, count, start), like)
+
+    def _chain(self, name: str, count: int, start: int, noise: Noise) -> Sampler:
         """`count` steps from timestep `start` to the clean picture.
 
-        Beside the public names there is `quiet`: the paper's chain with β̃ in place of β, which is far too
+        Beside `ddpm` and `ddim` there is `quiet`: the paper's chain with β̃ in place of β, which is far too
         noisy over long strides. It serves where a few steps must be random or have no memory.
         """
         scheduler = self.ddpm_scheduler
         diffusion, is_whole = scheduler.diffusion, start == len(scheduler) - 1
-        if name == "fast":
-            can_check = self.unet.device.type != "meta"  # offloaded weights cannot be hashed
-            record = read_note(scheduler, "fast_sampler") if fitted and is_whole and can_check else None
-            plan = tuning.stored_plan(record, count, self.fit_signature) or default_plan(diffusion, count, start)
-            return fast(diffusion, plan, like)
         timesteps = scheduler.grid(count) if is_whole else spaced_timesteps(start + 1, count, "linspace")
-        if name == "quiet":
-            diffusion = diffusion.with_small_variance()
-        return (
-            samplers.ddim(diffusion, timesteps) if name == "ddim" else samplers.ancestral(diffusion, timesteps, noise)
-        )
+        if name == "ddim":
+            return samplers.ddim(diffusion, timesteps)
+        return samplers.ancestral(diffusion.with_small_variance() if name == "quiet" else diffusion, timesteps, noise)
 
     def _steps(self, denoiser: Denoiser, sampler: Sampler, x: Tensor) -> Iterator[Step]:
         with self.progress_bar(total=len(sampler.timesteps)) as progress:

@@ -42,7 +42,7 @@ class FigureMethods(PipelineBase):
         check_range("num_frames", num_frames, 2, whole=True)
         noise = self._noise(generator, batch_size)
         x = self._start(None, batch_size, noise)
-        chain = self._chain_from(len(self.diffusion), num_inference_steps, x, noise)
+        chain = self._chain_from(len(self.diffusion), num_inference_steps, noise)
         shown = torch.linspace(0, len(chain.timesteps) - 1, num_frames).round().tolist()
         steps = self._steps(self.denoiser(batch_size), chain, x)
         frames = [step.x0 for step in steps if step.index in shown and step.x0 is not None]
@@ -66,16 +66,13 @@ class FigureMethods(PipelineBase):
         for t in branch_at:
             check_range("branch_at", t, 1, total, whole=True)
         states = [self._start(None, 1, noise)]
-        trunk = self._chain_from(total, num_inference_steps, states[0], noise)
+        trunk = self._chain_from(total, num_inference_steps, noise)
         states += [step.x for step in self._steps(self.denoiser(1), trunk, states[0])]
         rows = []
         for t in branch_at:
             index = min(range(len(trunk.timesteps)), key=lambda i: abs(trunk.timesteps[i] + 1 - t))
             copies = states[index].expand(num_branches, -1, -1, -1)
-            rows += [
-                states[index],
-                self._decode(copies, trunk.timesteps[index] + 1, num_inference_steps, noise),
-            ]
+            rows += [states[index], self._decode(copies, trunk.timesteps[index] + 1, num_inference_steps, noise)]
         return grid(to_pil(torch.cat(rows)), num_branches + 1)
 
     def interpolate(
@@ -123,12 +120,12 @@ class FigureMethods(PipelineBase):
     def _read(self, images: Given) -> Tensor:
         return read_batch(images, self.picture_shape).float().to(self._execution_device)
 
-    def _chain_from(self, t: int, num_inference_steps: int | None, like: Tensor, noise: Noise) -> Sampler:
+    def _chain_from(self, t: int, num_inference_steps: int | None, noise: Noise) -> Sampler:
         total, count = len(self.diffusion), self._step_count(num_inference_steps)
-        return self._sampler("ddpm" if count == total else "quiet", -(-count * t // total), t - 1, like, noise)
+        return self._chain("ddpm" if count == total else "quiet", -(-count * t // total), t - 1, noise)
 
     def _decode(self, x: Tensor, t: int, num_inference_steps: int | None, noise: Noise) -> Tensor:
-        return final(self._steps(self.denoiser(len(x)), self._chain_from(t, num_inference_steps, x, noise), x))
+        return final(self._steps(self.denoiser(len(x)), self._chain_from(t, num_inference_steps, noise), x))
 
 
 def _table(columns: list[Tensor]) -> Image.Image:

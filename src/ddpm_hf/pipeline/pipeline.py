@@ -10,6 +10,7 @@ from diffusers import ImagePipelineOutput
 from torch import Tensor
 
 from .. import samplers
+from ..choices import SAMPLERS, USUAL_STEPS
 from ..classes import as_list, class_names
 from ..errors import InputError, RunError, check_choice, check_range
 from ..images import Given, read_batch, read_masks, to_pil, to_unit
@@ -18,12 +19,11 @@ from ..samplers import Denoiser, Sampler, tuning
 from ..samplers.repaint import repaint
 from ..scheduler import DDPMScheduler
 from ..seeds import Purpose, addressed_generator
-from .base import SAMPLERS, Generators
+from .base import Generators
 from .figures import FigureMethods
 
 OUTPUT_TYPES = ("pil", "np", "pt")
 DEFAULT_STRENGTH = 0.5
-USUAL_STEPS = {"fast": 20, "ddim": 50}
 
 
 class DDPMPipeline(FigureMethods):
@@ -77,8 +77,10 @@ class DDPMPipeline(FigureMethods):
             return _output(known.expand_as(x), output_type, return_dict)
         if name is None:
             chain = samplers.foreign(self.scheduler, count, generator)
+        elif name == "fast":
+            chain = self._fast_sampler(denoiser, math.ceil(strength * count), start, x)
         else:
-            chain = self._sampler(name, math.ceil(strength * count), start, x, noise, fitted=guidance_scale == 1)
+            chain = self._chain(name, math.ceil(strength * count), start, noise)
         if known is not None:
             clean = known.float().to(x.device)
             if strength < 1:
@@ -128,13 +130,11 @@ class DDPMPipeline(FigureMethods):
         names = self.class_names
         labels = [index % len(names) for index in range(num_images)] if names else None
         quiet = getattr(self, "_progress_bar_config", {}).get("disable", False)
-        fits = tuning.tune(self.denoiser(num_images, precision, labels), self.diffusion, noise, step_counts, quiet)
+        denoiser = self.denoiser(num_images, precision, labels)
+        fits = tuning.tune(denoiser, self.diffusion, noise, step_counts, quiet)
         plans = {str(count): fit.plan.to_json() for count, fit in fits.items()}
-        write_note(
-            self.scheduler,
-            "fast_sampler",
-            {"signature": self.fit_signature(), "plans": plans} if plans else None,
-        )
+        record = {"signature": self._fit_signature(denoiser), "plans": plans} if plans else None
+        write_note(self.scheduler, "fast_sampler", record)
         return fits
 
     def _read_edit(
@@ -148,11 +148,7 @@ class DDPMPipeline(FigureMethods):
             strength = DEFAULT_STRENGTH if mask_image is None else 1.0
         check_range("strength", strength, 0, 1)
         known = read_batch(image, self.picture_shape)
-        return (
-            known,
-            None if mask_image is None else read_masks(mask_image, image, self.picture_shape[1:]),
-            strength,
-        )
+        return (known, None if mask_image is None else read_masks(mask_image, image, self.picture_shape[1:]), strength)
 
     def _sampler_name(self, asked: str | None, count: int, edits: bool, inpaints: bool) -> str | None:
         """None stands for the other scheduler that the user put on the pipeline."""
@@ -167,12 +163,7 @@ class DDPMPipeline(FigureMethods):
         return "quiet" if inpaints and asked == "fast" else asked
 
     def _run(
-        self,
-        denoiser: Denoiser,
-        chain: Sampler,
-        x: Tensor,
-        callback: Callable[..., Any] | None,
-        wanted: Sequence[str],
+        self, denoiser: Denoiser, chain: Sampler, x: Tensor, callback: Callable[..., Any] | None, wanted: Sequence[str]
     ) -> Tensor:
         self._interrupt, self.num_timesteps = False, len(chain.timesteps)
         for step in self._steps(denoiser, chain, x):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..execution import Network, reusing_memory
+
 
 @dataclass(frozen=True)
 class Denoiser:
@@ -50,10 +52,13 @@ class Sampler:
 def run(denoiser: Denoiser, sampler: Sampler, x: Tensor) -> Iterator[Step]:
     """One step for each network evaluation."""
     x = sampler.begin(x)
-    for index, t in enumerate(sampler.timesteps):
-        step = Step(index, t, *sampler.advance(index, x, denoiser(sampler.scale_input(x, t), t)))
-        yield step
-        x = step.x
+    if isinstance(denoiser.network, Network):
+        denoiser.network.expect(sampler.timesteps)
+    with reusing_memory(x.device):
+        for index, t in enumerate(sampler.timesteps):
+            step = Step(index, t, *sampler.advance(index, x, denoiser(sampler.scale_input(x, t), t)))
+            yield step
+            x = step.x
 
 
 def final(steps: Iterable[Step]) -> Tensor:

@@ -49,9 +49,7 @@ class TrainConfig(DataConfig):
     loss: str | None = option(None, "see docs/training.md", choices=("balanced", "simple", "bound", "hybrid"))
     ddpm_num_steps: int | None = option(None, "T (default: 1000); the betas are scaled to it", within=(2, 100_000))
     ddpm_beta_schedule: str | None = option(
-        None,
-        "default: linear",
-        choices=("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "laplace"),
+        None, "default: linear", choices=("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "laplace")
     )
 
     train_batch_size: int | None = option(

@@ -47,10 +47,7 @@ class Learner:
         self.pictures_per_step = recipe.train_batch_size * self.slots
         self.rates = RateSchedule(recipe.learning_rate, recipe.lr_scheduler, recipe.lr_warmup_steps)
         self.decays = EmaSchedule(
-            recipe.ema_max_decay * config.use_ema,
-            config.recipe == "fast",
-            config.ema_inv_gamma,
-            config.ema_power,
+            recipe.ema_max_decay * config.use_ema, config.recipe == "fast", config.ema_inv_gamma, config.ema_power
         )
 
         average = channels_last(pipeline.unet.to(device))
@@ -69,11 +66,7 @@ class Learner:
         Each pass of each process fills one slot of the step, and its draws follow from the slot alone, so
         two processes do what two accumulated passes do.
         """
-        size, passes, seed = (
-            self.recipe.train_batch_size,
-            self.config.gradient_accumulation_steps,
-            self.config.seed,
-        )
+        size, passes, seed = (self.recipe.train_batch_size, self.config.gradient_accumulation_steps, self.config.seed)
         generator = addressed_generator(Purpose.TIMESTEPS, seed, step)
         timesteps = self.objective.timesteps(self.pictures_per_step, generator).view(size, self.slots)
         unlabelled = torch.rand(size, self.slots, generator=generator) < self.config.label_dropout

@@ -28,13 +28,7 @@ def run_loop(learner: Learner, at: Position, steward: Steward | None, stop: Stop
         return max(at.step / steps if steps else 0, at.seconds / (60 * minutes) if minutes else 0)
 
     with tqdm(
-        total=steps,
-        initial=at.step,
-        desc="Training",
-        unit="step",
-        disable=not steward,
-        mininterval=1,
-        smoothing=0.1,
+        total=steps, initial=at.step, desc="Training", unit="step", disable=not steward, mininterval=1, smoothing=0.1
     ) as bar:
         while progress() < 1:
             window.append(learner.step(at.step + 1, at.seen, progress()))

@@ -90,10 +90,7 @@ def new_model(
             else config.model or default_network(config.recipe, height * width, len(corpus.members), device)
         )
         scheduler = _new_scheduler(config, network)
-        overrides |= {
-            "in_channels": channels,
-            "out_channels": channels * (1 + scheduler.diffusion.learns_variance),
-        }
+        overrides |= {"in_channels": channels, "out_channels": channels * (1 + scheduler.diffusion.learns_variance)}
         if blueprint.unet_config:
             unet = initialise(UNet2DModel.from_config(blueprint.unet_config, **overrides))
         else:

@@ -19,12 +19,7 @@ SET_BY_THE_RUN = ("sample_size", "in_channels", "out_channels", "num_class_embed
 def describe_data(corpus: Corpus, conditional: bool) -> dict[str, Any]:
     pictures = corpus.pictures
     labels = xxhash.xxh3_64_hexdigest(pictures.labels.tobytes()) if conditional else None
-    return {
-        "pictures": len(pictures),
-        "shape": list(pictures.shape),
-        "content": pictures.digest,
-        "labels": labels,
-    }
+    return {"pictures": len(pictures), "shape": list(pictures.shape), "content": pictures.digest, "labels": labels}
 
 
 def check_same_model(config: TrainConfig, pipeline: DDPMPipeline, earlier: dict[str, Any]) -> None:

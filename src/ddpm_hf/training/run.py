@@ -20,7 +20,7 @@ from ..data.cache import choose_size
 from ..data.report import describe
 from ..data.sources import open_source
 from ..errors import InputError
-from ..execution import compute_dtype, repays_compiling
+from ..execution import compute_dtype, repays_compiling, reusing_memory
 from ..hub.upload import open_repository
 from ..launch import on_main, start_processes
 from ..notes import read_note, write_note
@@ -57,10 +57,7 @@ def train(config: TrainConfig) -> TrainResult:
 
         def claim() -> tuple[Path | None, str | None]:
             cleanup.callback(run_folder.lock(folder).release)
-            checkpoint, name = (
-                run_folder.find_checkpoint(config),
-                config.hub_model_id or folder.resolve().name,
-            )
+            checkpoint, name = (run_folder.find_checkpoint(config), config.hub_model_id or folder.resolve().name)
             return checkpoint, open_repository(
                 name, config.hub_private_repo, config.hub_token
             ) if config.push_to_hub else None
@@ -72,7 +69,7 @@ def train(config: TrainConfig) -> TrainResult:
         steward = Steward(learner, pipeline, corpus, at, record, repo_id) if state.is_main_process else None
         if steward:
             cleanup.callback(steward.close)
-        with StopRequest() as stop:
+        with StopRequest() as stop, reusing_memory(learner.device):
             run_loop(learner, at, steward, stop)
             if steward:
                 steward.checkpoint()
@@ -94,11 +91,7 @@ def _accelerator(config: TrainConfig) -> Accelerator:
         log_with=config.logger,
         project_config=ProjectConfiguration(logging_dir=str(Path(config.output_dir, config.logging_dir))),
     )
-    if accelerator.distributed_type in (
-        DistributedType.DEEPSPEED,
-        DistributedType.FSDP,
-        DistributedType.MEGATRON_LM,
-    ):
+    if accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM):
         raise InputError(f"{accelerator.distributed_type.value} shards the model; launch with plain data parallelism")
     if accelerator.gradient_accumulation_steps != 1:
         raise InputError("give --gradient_accumulation_steps to the script, not to `accelerate launch` or its config")
@@ -156,13 +149,7 @@ def _set_up(
     steps = recipe.max_train_steps or 600 * (recipe.max_train_minutes or 0)
     repays = repays_compiling(device, 3 * steps * recipe.train_batch_size * situation.pixels)
     learner = Learner(
-        accelerator,
-        pipeline,
-        corpus,
-        config,
-        recipe,
-        dtype,
-        repays if config.compile is None else config.compile,
+        accelerator, pipeline, corpus, config, recipe, dtype, repays if config.compile is None else config.compile
     )
     settings = recipes.settings(
         config, recipe, network=network, processes=situation.processes, precision=DTYPE_NAMES[dtype]

@@ -54,10 +54,7 @@ class Steward:
         limit = config.checkpoints_total_limit or (None if config.checkpointing_steps else TIMED_CHECKPOINTS_KEPT)
         self.writer = CheckpointWriter(self.folder, limit)
         self.saved_step = at.step if (self.folder / f"checkpoint-{at.step}").exists() else -1
-        self.checkpoint_due, self.preview_due = (
-            at.seconds + CHECKPOINT_SECONDS,
-            at.seconds + FIRST_PREVIEW_SECONDS,
-        )
+        self.checkpoint_due, self.preview_due = (at.seconds + CHECKPOINT_SECONDS, at.seconds + FIRST_PREVIEW_SECONDS)
         self.held_out_loss: float | None = None
         self.seconds_per_evaluation = math.inf
         pipeline.set_progress_bar_config(disable=True)
@@ -98,7 +95,7 @@ class Steward:
     def finish(self) -> None:
         samples = self._preview()
         cost = evaluations_to_tune(USUAL_COUNTS, USUAL_PICTURES) * self.seconds_per_evaluation
-        self._export(samples)
+        self._export(samples)  # before tuning too, which takes minutes and may be interrupted
         if self.config.tune or (self.config.tune is None and cost < TUNING_SHARE * self.at.seconds):
             logger.info("Fitting the fast sampler, in about %.0f s", cost)
             self.pipeline.tune()
@@ -134,11 +131,7 @@ class Steward:
 
     def _measure_held_out(self) -> float:
         """L_simple of the averaged weights, whatever they predict, always at the same timesteps and noise."""
-        pictures, members, diffusion = (
-            self.corpus.held_out,
-            self.corpus.held_out_members,
-            self.pipeline.diffusion,
-        )
+        pictures, members, diffusion = (self.corpus.held_out, self.corpus.held_out_members, self.pipeline.diffusion)
         device, generator = self.learner.device, addressed_generator(Purpose.HELD_OUT, 0)
         network = self.pipeline.denoiser(1, class_labels=0 if self.pipeline.class_names else None).network
         timesteps = ((torch.randperm(len(members), generator=generator) + 0.5) * len(diffusion) / len(members)).long()
@@ -148,19 +141,13 @@ class Steward:
             x0 = pictures.batch(indices).to(device)
             noise = torch.randn(x0.shape, generator=generator).to(device)
             output = network(
-                diffusion.q_sample(x0, t, noise),
-                t,
-                self.learner.rows(torch.from_numpy(pictures.labels[indices])),
+                diffusion.q_sample(x0, t, noise), t, self.learner.rows(torch.from_numpy(pictures.labels[indices]))
             )
             errors.append(output_error(diffusion, output, x0, noise, t).cpu() * error_ratio(diffusion, t, "epsilon"))
         return float(torch.cat(errors).mean())
 
     def _update_note(self, held_out_loss: float | None) -> None:
-        progress = {
-            "steps": self.at.step,
-            "seconds": round(self.at.seconds, 1),
-            "held_out_loss": held_out_loss,
-        }
+        progress = {"steps": self.at.step, "seconds": round(self.at.seconds, 1), "held_out_loss": held_out_loss}
         write_note(self.pipeline.unet, "training", read_note(self.pipeline.unet, "training") | progress)
 
     def _export(self, samples: Image.Image) -> None:
