@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 
+import diffusers
 import numpy as np
 import pytest
 import scipy.linalg
@@ -125,6 +126,12 @@ def test_inception_scores_on_stand_in_weights(pictures, tmp_path, monkeypatch):
         and same["is"]["value"] >= 1
         and not same["kid"]["comparable"]
     )
+
+
+def test_a_stock_pipeline_gets_the_scores_of_ours(pipe, pictures):
+    config = EvaluationConfig(train_data_dir=pictures, metrics="bpd", num_images=4)
+    stock = diffusers.DDPMPipeline(pipe.unet, diffusers.DDPMScheduler.from_config(pipe.scheduler.config))
+    assert evaluate(stock, config) == evaluate(pipe, config)
 
 
 def test_a_conditional_model_is_scored(pictures, small_dino):

@@ -116,7 +116,15 @@ def test_rates_are_diffusers(shape):
 def test_ema_flags_mean_what_they_do_in_diffusers():
     stock = diffusers.EMAModel([], decay=0.99, use_ema_warmup=True, inv_gamma=2.0, power=0.7)
     for step in (1, 2, 50, 10**6):
-        assert EmaSchedule(0.99, True, 2.0, 0.7).at(step) == pytest.approx(stock.get_decay(step))
+        assert EmaSchedule(0.99, 16, 2.0, 0.7).at(step) == pytest.approx(stock.get_decay(step))
+
+
+@pytest.mark.parametrize("exponent", [5, 16])
+def test_the_average_weights_steps_by_a_power_of_their_number(exponent):
+    average = 0.0
+    for step in range(1, 1001):
+        average += (1 - EmaSchedule(0.9999, exponent).at(step)) * (step - average)
+    assert average == pytest.approx(1000 * (exponent + 1) / (exponent + 2), abs=1)
 
 
 def test_muon_moves_a_kernel_along_its_gradients_orthogonal_factor():

@@ -47,7 +47,7 @@ class Learner:
         self.pictures_per_step = recipe.train_batch_size * self.slots
         self.rates = RateSchedule(recipe.learning_rate, recipe.lr_scheduler, recipe.lr_warmup_steps)
         self.decays = EmaSchedule(
-            recipe.ema_max_decay * config.use_ema, config.recipe == "fast", config.ema_inv_gamma, config.ema_power
+            recipe.ema_max_decay * config.use_ema, recipe.ema_exponent, config.ema_inv_gamma, config.ema_power
         )
 
         average = channels_last(pipeline.unet.to(device))

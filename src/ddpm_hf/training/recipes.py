@@ -11,11 +11,16 @@ from .config import TrainConfig
 CIFAR_PIXELS = 32 * 32
 LARGEST_FOR_CIFAR_NETWORK = 64 * 64
 FEW_PICTURES = 2000
+# Rates at a first width of 32; fine-tuning takes a share of them.
+RATES, FINE_TUNING_SHARES = {"muon": 4e-3, "adam": 2e-3}, {"muon": 0.25, "adam": 0.1}
+# The average spans about 1 / (exponent + 2) of the run so far. A pretrained model has no bad start to forget, and
+# the jitter of a short average tints its samples.
+EMA_EXPONENT, FINE_TUNING_EMA_EXPONENT = 16, 5
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`TrainConfig`'s fields of the same names, decided."""
+    """`TrainConfig`'s fields of the same names, decided, and `EmaSchedule`'s exponent."""
 
     optimizer: str
     learning_rate: float
@@ -28,6 +33,7 @@ class Recipe:
     loss: str
     max_train_steps: int | None
     max_train_minutes: float | None = None
+    ema_exponent: int | None = None
 
 
 def default_network(recipe: str, pixels: int, pictures: int, device: torch.device) -> str:
@@ -84,10 +90,10 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
     on_gpu = situation.device.type == "cuda"
     most, least = (128, 8) if on_gpu else (16, 4)
     optimizer = config.optimizer or "muon"
-    rate = (4e-3 if optimizer == "muon" else 2e-3) * math.sqrt(32 / situation.width)
+    rate = RATES[optimizer] * math.sqrt(32 / situation.width)
     return Recipe(
         optimizer=optimizer,
-        learning_rate=float(f"{rate / 20 if situation.fine_tunes else rate:.2g}"),
+        learning_rate=float(f"{rate * FINE_TUNING_SHARES[optimizer] if situation.fine_tunes else rate:.2g}"),
         lr_scheduler="inverse_sqrt",
         lr_warmup_steps=20,
         adam_beta2=0.95,
@@ -96,6 +102,7 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         random_flip=False,
         loss="balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
         max_train_steps=(50_000 if on_gpu else 10_000) // (5 if situation.fine_tunes else 1),
+        ema_exponent=FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
     )
 
 
@@ -108,8 +115,8 @@ def decide(config: TrainConfig, situation: Situation, earlier: dict[str, Any] | 
     names = [spec.name for spec in fields(Recipe)]
     recipe = (_paper if config.recipe == "paper" else _fast)(config, situation)
     if earlier:
-        recipe = Recipe(**{name: earlier[name] for name in names})
-    given = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
+        recipe = replace(recipe, **{name: earlier[name] for name in names if name in earlier})
+    given = {name: getattr(config, name) for name in names if getattr(config, name, None) is not None}
     if config.max_train_steps or config.max_train_minutes or config.num_epochs:
         given |= {"max_train_steps": config.max_train_steps, "max_train_minutes": config.max_train_minutes}
     recipe = replace(recipe, **given)

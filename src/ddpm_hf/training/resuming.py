@@ -57,5 +57,5 @@ def check_same_data(now: dict[str, Any], before: dict[str, Any]) -> None:
 
 def report_changes(now: dict[str, Any], before: dict[str, Any]) -> None:
     for name, value in now.items():
-        if before.get(name) != value:
-            logger.info("Changed on resume: %s %s -> %s", name, before.get(name), value)
+        if before.get(name, value) != value:
+            logger.info("Changed on resume: %s %s -> %s", name, before[name], value)

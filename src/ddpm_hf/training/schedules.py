@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 # Where `inverse_sqrt` starts to fall. It never looks at the run's length, so a run can be extended as it is.
 INVERSE_SQRT_KNEE = 1000
-# The power-function EMA of Karras et al. 2024: it averages over about the last 6% of the run so far.
-EMA_EXPONENT = 16
 DIFFUSERS_INV_GAMMA, DIFFUSERS_POWER = 1.0, 0.75
 
 
@@ -33,7 +31,7 @@ class RateSchedule:
 @dataclass(frozen=True)
 class EmaSchedule:
     largest: float
-    warms_up: bool
+    exponent: int | None  # of the power-function EMA (Karras et al. 2024); None for a constant decay
     inv_gamma: float | None = None
     power: float | None = None
 
@@ -41,4 +39,4 @@ class EmaSchedule:
         if self.inv_gamma is not None or self.power is not None:
             power = DIFFUSERS_POWER if self.power is None else self.power
             return min(self.largest, 1 - (1 + (step - 1) / (self.inv_gamma or DIFFUSERS_INV_GAMMA)) ** -power)
-        return min(self.largest, (1 - 1 / step) ** (EMA_EXPONENT + 1)) if self.warms_up else self.largest
+        return self.largest if self.exponent is None else min(self.largest, (1 - 1 / step) ** (self.exponent + 1))
