@@ -128,10 +128,17 @@ kept()
     assert python("-c", program).stdout.split() == ["1", "-1"]
 
 
-def test_training_forward_compiles_as_one_graph():
-    model = TrainableUNet(randomise(UNet2DModel(**SMALL)), torch.float32)
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_training_forward_compiles_as_one_graph(recomputes):
+    model = TrainableUNet(randomise(UNet2DModel(**SMALL, dropout=0.1)), torch.float32)
+    if recomputes:
+        model.unet.enable_gradient_checkpointing()
     x, t, _ = inputs(model.unet)
-    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x, t), model(x, t))
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with_dropout = compiled(x, t)
+    model.eval()
+    torch.testing.assert_close(compiled(x, t), model(x, t))
+    assert not torch.allclose(with_dropout, model(x, t))
 
 
 def test_dropout_keeps_its_share_and_the_mean():

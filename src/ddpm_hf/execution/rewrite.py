@@ -28,7 +28,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _dropout(x: Tensor, rate: float) -> Tensor:
-    if not x.is_cpu:
+    if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
     # The CPU's generator is serial and slow, so each 64-bit draw decides four values.
     draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)

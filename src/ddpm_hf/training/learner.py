@@ -56,7 +56,7 @@ class Learner:
         if config.gradient_checkpointing:
             unet.enable_gradient_checkpointing()
         self.model = accelerator.prepare(TrainableUNet(unet, dtype))
-        self.forward = torch.compile(self.model) if compiled else self.model
+        self.forward = torch.compile(self.model, dynamic=False) if compiled else self.model
         self.updater = Updater(unet, average, config, recipe, dtype)
         self._peers: tuple[int, Tensor, Tensor] | None = None
 
