@@ -83,7 +83,7 @@ def few_steps(pipe, tuned, rivals, count, plot):
         for label in ("stock bf16", "OpenVINO")
         if rivals[label]
     }
-    times = side_by_side({"ours": lambda: tuned(16, None, enough, "pt"), **jobs}, rounds=1)
+    times = side_by_side({"ours": lambda: tuned(16, None, enough, "pt"), **jobs}, rounds=2)
     rows = [[label, time, f"{time / times['ours']:.2f}x"] for label, time in times.items()]
     table(
         f"16 pictures at the error of {best} with {COUNTS[-1]} steps; ours takes {enough}",
@@ -122,15 +122,17 @@ def distances(pipe, tuned, best, enough, data, count):
 
 
 def whole_chain(pipe, count):
-    def sample(sampler, **options):
-        return sampler(count, seeded(), 1000, "pt", **options).images * 2 - 1
+    def sample(sampler, count, **options):
+        generators = [torch.Generator().manual_seed(FRESH_SEED + number) for number in range(count)]
+        return sampler(count, generators, 1000, "pt", **options).images * 2 - 1
 
-    exact = sample(pipe, precision="fp32")
+    exact = sample(pipe, count, precision="fp32")
+    others = {"stock": sample(peers.stock(pipe), 1), "our default precision": sample(pipe, count)}
     rows = [
-        ["stock", grey_level_error(sample(peers.stock(pipe)), exact)],
-        ["our default precision", grey_level_error(sample(pipe), exact)],
+        [name, ", ".join(f"{grey_level_error(*pair):.2g}" for pair in zip(pictures, exact))]
+        for name, pictures in others.items()
     ]
-    table(f"{count} samples of 1,000 steps: grey levels from our fp32", ["", "RMSE"], rows)
+    table("Samples of 1,000 steps: grey levels from our fp32", ["", "RMSE of each"], rows)
 
 
 def whole_programs():

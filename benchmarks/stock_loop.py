@@ -8,6 +8,7 @@ import json
 import time
 from pathlib import Path
 
+import datasets  # noqa: F401 (the script has it in memory too)
 import diffusers
 import numpy as np
 import torch

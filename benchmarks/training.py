@@ -78,26 +78,30 @@ def colour_spread(x):
     return float(x.mean((2, 3)).std(0).mean())
 
 
+def step_times(log):
+    return [(b["seconds"] - a["seconds"]) / (b["step"] - a["step"]) for a, b in pairwise(log[1:])]
+
+
 def speed(bench):
     batch, steps = (128, 300) if DEVICE.type == "cuda" else (16, 7)
     flags = {"train_batch_size": batch, "max_train_steps": steps}
-    extra = (
-        {"compile": True} if DEVICE.type == "cuda" else {"logging_steps": 1}
-    )  # a real GPU run is long enough to compile
+    # A real run on a GPU is long enough to compile, and any real run has checkpoints.
+    extra = {"compile": True} if DEVICE.type == "cuda" else {"logging_steps": 1}
+    extra |= {"checkpointing_steps": steps - 1, "eval_batch_size": 4, "ddpm_num_inference_steps": 1}
+    launches = {
+        "ours": lambda: bench.ours("cifar10", recipe="paper", **flags, **extra),
+        "example script in bf16": lambda: bench.stock("cifar10", **flags, **BF16),
+        "example script": lambda: bench.stock("cifar10", **flags),
+    }
     launched = time.time()
-    runs = {"ours": bench.ours("cifar10", recipe="paper", **flags, **extra)}
-    first_step = (runs["ours"][0] / "ddpm_hf_run.json").stat().st_mtime - launched + runs["ours"][1][0]["seconds"]
-    runs |= {
-        "example script's step": bench.stock("cifar10", **flags),
-        "the same in bf16": bench.stock("cifar10", **flags, **BF16),
-    }
-    rates = {
-        name: batch
-        / statistics.median((b["seconds"] - a["seconds"]) / (b["step"] - a["step"]) for a, b in pairwise(log[1:]))
-        for name, (_, log, _) in runs.items()
-    }
+    # They take turns and the best round counts, so that a noisy minute hits all alike.
+    rounds = [{name: launch() for name, launch in launches.items()} for _ in range(bench.args.rounds)]
+    folder, log, _ = rounds[0]["ours"]
+    first_step = (folder / "ddpm_hf_run.json").stat().st_mtime - launched + log[0]["seconds"]
+    rates = {name: batch / min(statistics.median(step_times(runs[name][1])) for runs in rounds) for name in launches}
     rows = [
-        [name, rate, rate / batch, f"{rates['ours'] / rate:.2f}x", round(runs[name][2])] for name, rate in rates.items()
+        [name, rate, rate / batch, f"{rates['ours'] / rate:.2f}x", round(max(runs[name][2] for runs in rounds))]
+        for name, rate in rates.items()
     ]
     table(
         f"The paper's network at batch {batch}; our first step ends {first_step:.0f} s after launch",
@@ -172,6 +176,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a dataset or a folder of pictures")
     parser.add_argument("--only", choices=("speed", "quality"))
+    parser.add_argument("--rounds", type=int, default=3, help="for speed")
     parser.add_argument("--model", default="tiny", help="for quality")
     parser.add_argument("--minutes", type=float, default=3.0, help="for each recipe")
     parser.add_argument("--share", type=float, default=1.0, help="of those minutes that our recipe gets")
