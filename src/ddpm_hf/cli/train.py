@@ -3,6 +3,7 @@
 import argparse
 import logging
 from dataclasses import asdict
+from datetime import timedelta
 
 from ..training.config import TrainConfig
 from .arguments import Report, add_config, add_data_shorthand, read_config
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> Report:
     from ..training.run import train
 
     result = train(config)
-    lines = [f"Saved {result.output_dir} after {result.steps:,} steps in {result.seconds / 60:.1f} minutes"]
+    lines = [f"Saved {result.output_dir} after {result.steps:,} steps in {timedelta(seconds=round(result.seconds))}"]
     if result.held_out_loss is not None:
         lines.append(f"Held-out loss: {result.held_out_loss:.4f}")
     if result.repo_id:
