@@ -115,8 +115,8 @@ def test_freed_memory_is_kept_during_a_job_and_returned_after_it():
     program = """
 import psutil, torch
 from ddpm_hf.execution import reusing_memory
+before = psutil.Process().memory_info().rss
 def kept():
-    before = psutil.Process().memory_info().rss
     bytearray(b"x") * 2**28
     print(round((psutil.Process().memory_info().rss - before) / 2**28))
 with reusing_memory(torch.device("cpu")):
@@ -125,7 +125,7 @@ with reusing_memory(torch.device("cpu")):
     kept()
 kept()
 """
-    assert python("-c", program).stdout.split() == ["1", "-1"]
+    assert python("-c", program).stdout.split() == ["1", "0"]
 
 
 @pytest.mark.parametrize("recomputes", [False, True])

@@ -21,17 +21,20 @@ _jobs: list[None] = []  # they nest: training samples its previews
 
 @contextmanager
 def reusing_memory(device: torch.device) -> Iterator[None]:
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
     _jobs.append(None)
-    _tell_glibc(device, KEEPING)
+    _set(KEEPING)
     try:
         yield
     finally:
         _jobs.pop()
         if not _jobs:
-            _tell_glibc(device, USUAL)
+            _set(USUAL)
+            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(USUAL[M_TRIM_THRESHOLD]))
 
 
-def _tell_glibc(device: torch.device, settings: dict[int, int]) -> None:
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        for parameter, value in settings.items():
-            ctypes.CDLL(None).mallopt(parameter, value)
+def _set(policy: dict[int, int]) -> None:
+    for parameter, value in policy.items():
+        ctypes.CDLL(None).mallopt(parameter, value)

@@ -29,6 +29,8 @@ class PackedConv:
     def __call__(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
         if plus is None:
             return onednn._convolution_pointwise.default(x, *self.arguments, "none", [], "")
+        if plus.shape[2:] == ONE:  # PyTorch 2.9's fused add fails on a single pixel
+            return self(x).add_(plus)
         return onednn._convolution_pointwise.binary(x, plus, *self.arguments, "add", None, None, [], None)
 
 

@@ -152,13 +152,13 @@ class RewrittenUNet:
         for stages, downsample in self.down:
             for stage in stages:
                 skips.append(h := run(stage, h))
-            if downsample:
+            if downsample is not None:
                 skips.append(h := downsample(F.pad(h, (0, 1, 0, 1)) if self.pads_downsampling else h))
         for stage in self.middle:
             h = run(stage, h)
         for stages, upsample in self.up:
             for stage in stages:
                 h = run(stage, h, skips.pop())
-            if upsample:
+            if upsample is not None:
                 h = upsample(h)
         return self.conv_out(self.norm_out(h).to(self.end_dtype)).float().contiguous()
