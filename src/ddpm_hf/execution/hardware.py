@@ -44,5 +44,5 @@ def has_matrix_units(dtype: torch.dtype) -> bool:
 
 
 def repays_compiling(device: torch.device, pixels: float) -> bool:
-    """Long CUDA jobs, where the tools are there. On a CPU the eager rewrite is as fast as the compiled one."""
+    """Long CUDA jobs, where the tools are there. On a CPU the eager rewrite is faster than the compiled one."""
     return device.type == "cuda" and pixels >= COMPILE_MIN_PIXELS and has_triton() and bool(shutil.which("gcc"))
