@@ -194,6 +194,15 @@ def test_mistakes_give_one_line(tmp_path, pictures, capsys):
         assert cause in refusal(capsys, "inspect", *words)
 
 
+def test_a_mistyped_name_is_reported_as_a_missing_folder_too(tmp_path, monkeypatch, capsys):
+    def not_on_the_hub(name, *_, **__):
+        raise FileNotFoundError(f"{name} is not on the Hub")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets, "load_dataset", not_on_the_hub)
+    assert "no folder has that name: photso is not on the Hub" in refusal(capsys, "inspect", "photso")
+
+
 def test_decoding_happens_once_until_a_file_changes(tmp_path, monkeypatch):
     calls, decode = [], cache.read_pixels
     monkeypatch.setattr(cache, "read_pixels", lambda *arguments: calls.append(1) or decode(*arguments))

@@ -164,7 +164,8 @@ def _load(path: Path, config: DataConfig) -> dict[str, datasets.Dataset]:
             str(path) if path.exists() else name, config.dataset_config_name, cache_dir=cache_dir
         )
     except Exception as error:  # `datasets` has no common base for what it raises
-        raise InputError(f"cannot load the dataset {name}: {first_line(error.__cause__ or error)}") from error
+        origin = "" if path.exists() else " from the Hub, and no folder has that name"
+        raise InputError(f"cannot load the dataset {name}{origin}: {first_line(error.__cause__ or error)}") from error
 
 
 def _open_dataset(path: Path, config: DataConfig, need_labels: bool, prefer: Sequence[str]) -> Source:
