@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: $(VENV)/.base
 	$(BIN)/ddpm-hf demo
 
 test: $(VENV)/.dev
 	$(BIN)/pytest
+
+gpu: $(VENV)/.dev
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

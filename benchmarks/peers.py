@@ -20,8 +20,8 @@ def stock(pipe, unet=None):
     return peer
 
 
-def stock_bf16(pipe):
-    return stock(pipe, copy.deepcopy(pipe.unet).to(torch.bfloat16, memory_format=torch.channels_last))
+def stock_bf16(pipe, memory_format=torch.channels_last):
+    return stock(pipe, copy.deepcopy(pipe.unet).to(torch.bfloat16, memory_format=memory_format))
 
 
 def on_openvino(pipe, batch):

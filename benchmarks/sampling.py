@@ -154,16 +154,6 @@ def whole_programs():
     table("A whole program, start-up included", ["", "Batch", "Steps", "Seconds", "Peak host MB"], rows)
 
 
-def papers_job(pipe):
-    compiled = peers.stock_bf16(pipe)
-    compiled.unet.compile(mode="reduce-overhead")
-    times = side_by_side(
-        {"ours": lambda: pipe(256, output_type="pt"), "stock bf16, compiled": lambda: compiled(256, output_type="pt")},
-        1,
-    )
-    table("The paper's 256 samples of 1,000 steps", ["", "Seconds"], list(times.items()))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tuned", help=f"the output of `ddpm-hf tune {MODEL}`; otherwise it is tuned first")
@@ -195,8 +185,6 @@ def main():
     if args.whole_chain:
         whole_chain(pipe, args.whole_chain)
     whole_programs()
-    if DEVICE.type == "cuda":
-        papers_job(pipe)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import diffusers
 import numpy as np
 import torch
 from accelerate import Accelerator
+from accelerate.utils import TorchDynamoPlugin
 from diffusers.optimization import get_scheduler
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -26,11 +27,13 @@ parser.add_argument("--snapshots", type=int, default=0, help="evenly spaced in t
 parser.add_argument("--learning_rate", type=float, default=1e-4)
 parser.add_argument("--mixed_precision", default="no")
 parser.add_argument("--tuned", action="store_true", help="short warm-up, β1 0.9, channels-last, fused Adam")
+parser.add_argument("--compile", action="store_true", help="as accelerate launch --dynamo_mode reduce-overhead")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
 torch.manual_seed(args.seed)
-accelerator = Accelerator(mixed_precision=args.mixed_precision)
+dynamo = TorchDynamoPlugin(backend="inductor", mode="reduce-overhead") if args.compile else None
+accelerator = Accelerator(mixed_precision=args.mixed_precision, dynamo_plugin=dynamo)
 pixels = torch.from_numpy(np.load(args.pixels)).permute(0, 3, 1, 2)
 unet, scheduler = (
     diffusers.UNet2DModel.from_config(diffusers.UNet2DModel.load_config(args.config)),

@@ -5,6 +5,7 @@ import json
 import statistics
 import tempfile
 import time
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -28,18 +29,20 @@ BF16 = {"mixed_precision": "bf16"}
 
 class Bench:
     def __init__(self, args, folder):
-        self.args, self.folder, self.runs = args, folder, 0
+        self.args, self.folder = args, folder
         config = DataConfig(dataset_name=args.data)
         source = open_source(config)
         self.pictures = prepare(source, config, choose_size(source, config), None)
         self.real = prepare(source.head(1000), config, self.pictures.size, self.pictures.channels)
         np.save(folder / "pixels.npy", self.pictures.pixels(np.arange(len(self.pictures))))
-        self.network = dinov2("facebook/dinov2-small", DEVICE, compute_dtype("auto", DEVICE))
+
+    @cached_property
+    def network(self):
+        return dinov2("facebook/dinov2-small", DEVICE, compute_dtype("auto", DEVICE))
 
     def launch(self, script, **flags):
         """The run's folder, its log and its peak memory."""
-        self.runs += 1
-        output = self.folder / f"run-{self.runs}"
+        output = Path(tempfile.mkdtemp(dir=self.folder), "run")
         words = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
         peak = run_python(*LAUNCH, script, f"--output_dir={output}", f"--seed={self.args.seed}", *words)
         lines = map(json.loads, (output / "log.jsonl").read_text().splitlines())
@@ -83,11 +86,10 @@ def step_times(log):
 
 
 def speed(bench):
-    batch, steps = (128, 300) if DEVICE.type == "cuda" else (16, 7)
+    batch, steps = 16, 7
     flags = {"train_batch_size": batch, "max_train_steps": steps}
-    # A real run on a GPU is long enough to compile, and any real run has checkpoints.
-    extra = {"compile": True} if DEVICE.type == "cuda" else {"logging_steps": 1}
-    extra |= {"checkpointing_steps": steps - 1, "eval_batch_size": 4, "ddpm_num_inference_steps": 1}
+    # Any real run has checkpoints.
+    extra = {"logging_steps": 1, "checkpointing_steps": steps - 1, "eval_batch_size": 4, "ddpm_num_inference_steps": 1}
     launches = {
         "ours": lambda: bench.ours("cifar10", recipe="paper", **flags, **extra),
         "example script in bf16": lambda: bench.stock("cifar10", **flags, **BF16),

@@ -73,6 +73,10 @@ def whole_state(run, step):
     return load_file(folder / WEIGHTS) | load_file(folder / "training_state.safetensors")
 
 
+def relative_error(ours, theirs):
+    return float((ours - theirs).detach().norm() / theirs.detach().norm())
+
+
 def assert_identical(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 

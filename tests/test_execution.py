@@ -4,7 +4,7 @@ import platform
 import pytest
 import torch
 from diffusers import UNet2DModel
-from support import python, randomise, seeded
+from support import ROOT, python, randomise, relative_error, seeded
 
 from ddpm_hf import create_unet
 from ddpm_hf.execution import Network, NetworkCache, TrainableUNet, convolutions, inference, norms, rewrite, tiled
@@ -37,10 +37,6 @@ NOT_COVERED = [
 def inputs(unet, size=(8, 8), count=3):
     x = torch.randn(count, unet.config.in_channels, *size, generator=seeded())
     return x, torch.arange(count) * 330 + 1, torch.arange(count) if unet.config.num_class_embeds else None
-
-
-def relative_error(ours, theirs):
-    return float((ours - theirs).detach().norm() / theirs.detach().norm())
 
 
 @pytest.fixture(params=["usual", "large-input"])
@@ -139,6 +135,11 @@ def test_training_forward_compiles_as_one_graph(recomputes):
     model.eval()
     torch.testing.assert_close(compiled(x, t), model(x, t))
     assert not torch.allclose(with_dropout, model(x, t))
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="Triton is built for Linux")
+def test_the_gpu_kernels_are_right_in_tritons_interpreter():
+    assert python(ROOT / "tests/kernel_checks.py", env={"TRITON_INTERPRET": "1"}).stdout == "checked\n"
 
 
 def test_dropout_keeps_its_share_and_the_mean():

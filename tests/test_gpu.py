@@ -1,40 +1,162 @@
 import copy
+import json
 
 import numpy as np
 import pytest
 import torch
-from support import make_pipeline, quick_config, randomise, seeded, whole_state
+from support import (
+    ROOT,
+    make_pipeline,
+    python,
+    quick_config,
+    quick_flags,
+    randomise,
+    relative_error,
+    seeded,
+    whole_state,
+)
 
 from ddpm_hf import create_unet, train
-from ddpm_hf.execution import Network, TrainableUNet
+from ddpm_hf.execution import Network, TrainableUNet, cudnn_settings, graphs, inference, support
+from ddpm_hf.training.learner import Learner
 
 pytestmark = pytest.mark.gpu
+PRECISIONS = [(torch.float32, 1e-4), (torch.bfloat16, 0.05), (torch.float16, 0.01)]
+# Adam's first steps are signs, which would blow rounding up; a large ε keeps them in proportion to the gradient.
+STEADY = {"mixed_precision": "no", "adam_epsilon": 1e-3, "dropout": 0.1, "logging_steps": 1, "lr_warmup_steps": 8}
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-3), (torch.bfloat16, 0.05), (torch.float16, 0.01)])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_the_rewrite_matches_stock(dtype, tolerance, compiled):
-    unet = randomise(create_unet("small")).cuda()
-    x, t = torch.randn(4, 3, 32, 32, device="cuda"), torch.tensor([0, 10, 500, 999], device="cuda")
-    expected, trainable = unet(x, t).sample, TrainableUNet(copy.deepcopy(unet), dtype)
-    for network in (Network(unet, dtype, compiled), torch.compile(trainable, disable=not compiled)):
-        assert (network(x, t) - expected).norm() < tolerance * expected.norm()
+def raw_weights(run, step):
+    return torch.cat([value.flatten() for name, value in whole_state(run, step).items() if "weights/" in name])
+
+
+def assert_same_run(ours, theirs, step=6):
+    """Kernels that add in any order keep two GPU runs from agreeing bit for bit."""
+    losses = [[json.loads(line)["loss"] for line in (run / "log.jsonl").open()] for run in (ours, theirs)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert relative_error(raw_weights(ours, step), raw_weights(theirs, step)) < 1e-3
+    averages = [whole_state(run, step)["conv_out.weight"] for run in (ours, theirs)]
+    assert relative_error(*averages) < 1e-2
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01), (torch.float16, 2e-3)])
+def test_kernels_match_float64(dtype, tolerance):
+    import kernel_checks
+
+    kernel_checks.check_layers("cuda", dtype, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), PRECISIONS)
+@pytest.mark.parametrize("fused", [True, False])
+def test_outputs_and_gradients_match_stock_on_the_cpu(dtype, tolerance, fused, monkeypatch):
+    if not fused:
+        monkeypatch.setattr(support, "runs_fused", lambda device: False)
+    unet = randomise(create_unet("small"))
+    x, t = torch.randn(4, 3, 32, 32, generator=seeded()), torch.tensor([0, 10, 500, 999])
+    expected = unet(x, t).sample
+    wanted = torch.autograd.grad(expected.square().sum(), list(unet.parameters()))
+    trainable, network = TrainableUNet(copy.deepcopy(unet).cuda(), dtype), Network(unet.cuda(), dtype)
+    assert trainable.fused == network.rewritten == fused
+    with cudnn_settings(dtype):
+        got = torch.autograd.grad(trainable(x.cuda(), t.cuda()).square().sum(), list(trainable.parameters()))
+    assert relative_error(*(torch.cat([g.cpu().flatten() for g in side]) for side in (got, wanted))) < tolerance
+    for turn in range(graphs.EAGER_CALLS + 2):
+        output = network(x.roll(turn, 0).cuda(), t.roll(turn, 0))
+        assert relative_error(output.cpu(), expected.roll(turn, 0)) < tolerance
 
 
 @pytest.mark.parametrize("place", ["to", "enable_model_cpu_offload", "enable_sequential_cpu_offload"])
 def test_samples_match_the_cpus(place):
-    pipe = make_pipeline()
+    pipe = make_pipeline(["cat", "dog"])
     if place != "enable_sequential_cpu_offload":
         pipe.tune([4], 16, precision="fp32")
-    expected = pipe(2, seeded(), 4, "np", precision="fp32").images
+    image = np.full((8, 8, 3), 0.3)
+    mask = np.tri(8)
+    jobs = [{}, {"sampler": "ddpm"}, {"sampler": "ddim", "guidance_scale": 2}, {"image": image, "mask_image": mask}]
+
+    def samples():
+        return np.stack([pipe(2, seeded(), 4, "np", precision="fp32", class_labels="dog", **job)[0] for job in jobs])
+
+    expected = samples()
     getattr(pipe, place)(device="cuda")
-    assert np.abs(pipe(2, seeded(), 4, "np", precision="fp32").images - expected).mean() < 0.01
+    assert np.abs(samples() - expected).max() < 2e-3
+
+
+def test_kept_graphs_follow_the_weights_and_hash_them_once(monkeypatch):
+    pipe, hashed, fingerprint = make_pipeline().to("cuda"), [], inference.fingerprint
+    monkeypatch.setattr(inference, "fingerprint", lambda unet: hashed.append(1) or fingerprint(unet))
+    assert pipe.tune([4], 16)
+    first, again = (pipe(2, seeded(), 4, "pt").images for _ in range(2))
+    assert torch.equal(first, again) and len(hashed) == 1
+    pipe.unet.cpu().cuda()
+    torch.testing.assert_close(pipe(2, seeded(), 4, "pt").images, first)
+    pipe.unet.conv_out.weight.data.neg_()
+    assert relative_error(pipe(2, seeded(), 4, "pt").images, first) > 0.1
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"mixed_precision": "fp16"}, {"compile": True, "class_conditional": True}], ids=str
+    "options",
+    [
+        {"class_conditional": True, "gradient_accumulation_steps": 2, "adam_weight_decay": 0.1},
+        {"recipe": "paper", "ema_max_decay": 0.5, "loss": "bound"},
+        {"prediction_type": "epsilon", "loss": "hybrid"},
+    ],
+    ids=str,
 )
-def test_trains_and_resumes(options, pictures, tmp_path):
-    for steps in (3, 6):
-        train(quick_config(pictures, tmp_path, max_train_steps=steps, resume_from_checkpoint="latest", **options))
-    assert whole_state(tmp_path, 6)["conv_out.weight"].abs().max() > 1e-4
+def test_graphs_train_as_eager_steps_do_and_resume(options, pictures, tmp_path, monkeypatch):
+    options = STEADY | options
+    train(quick_config(pictures, tmp_path / "graphed", checkpointing_steps=4, **options))
+    resumed = tmp_path / "resumed"
+    train(quick_config(pictures, resumed, max_train_steps=2, **options))
+    steps, step = [], Learner.step
+    monkeypatch.setattr(Learner, "step", lambda self, *at: steps.append(at[0]) or step(self, *at))
+    train(quick_config(pictures, resumed, resume_from_checkpoint="latest", **options))
+    assert steps == [3, 4, 5, 6]
+    assert_same_run(resumed, tmp_path / "graphed")
+    train(quick_config(pictures, tmp_path / "eager", gradient_checkpointing=True, **options))
+    assert_same_run(tmp_path / "eager", tmp_path / "graphed")
+
+
+@pytest.mark.parametrize("options", [{}, {"mixed_precision": "fp16"}, {"compile": True}], ids=str)
+def test_learns_a_colour(options, tmp_path):
+    from PIL import Image
+
+    from ddpm_hf import load_pipeline
+
+    (tmp_path / "data").mkdir()
+    Image.new("RGB", (8, 8), (230, 40, 120)).save(tmp_path / "data/only.png")
+    train(quick_config(tmp_path / "data", tmp_path / "run", max_train_steps=120, **options))
+    colour = load_pipeline(tmp_path / "run")(4, seeded(), 10, "np").images.mean((0, 1, 2)) * 255
+    assert colour.tolist() == pytest.approx([230, 40, 120], abs=15)
+
+
+def test_a_replayed_step_never_waits_for_the_gpu_and_skips_a_bad_gradient(pictures, tmp_path, monkeypatch):
+    step, states = Learner.step, {}
+
+    def watched(self, number, *at):
+        if number == 5:
+            self.graphed.flat[0] = torch.nan
+        torch.cuda.set_sync_debug_mode("error" if number > graphs.EAGER_CALLS + 1 else "default")
+        try:
+            result = step(self, number, *at)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        tensors = self.updater.tensors() | dict(enumerate(self.updater.averages))
+        states[number] = {name: value.clone() for name, value in tensors.items() if name != "bad_streak"}
+        return result
+
+    monkeypatch.setattr(Learner, "step", watched)
+    train(quick_config(pictures, tmp_path, adam_weight_decay=0.1))
+    torch.testing.assert_close(states[5], states[4], rtol=0, atol=0)
+    assert not torch.equal(states[6][0], states[5][0])
+
+
+def test_two_processes_do_what_two_passes_do(pictures, tmp_path):
+    """NCCL needs a GPU for each process, so on a single one they share it through Gloo."""
+    program = tmp_path / "program.py"
+    sharing = "import os, torch; os.environ['LOCAL_RANK'] = '0'; torch.distributed.init_process_group('gloo')\n"
+    program.write_text(sharing * (torch.cuda.device_count() == 1) + (ROOT / "examples/train.py").read_text())
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    python(*launcher, program, *quick_flags(pictures, tmp_path / "two", **STEADY))
+    train(quick_config(pictures, tmp_path / "one", gradient_accumulation_steps=2, **STEADY))
+    assert_same_run(tmp_path / "two", tmp_path / "one")

@@ -135,9 +135,10 @@ def test_going_back_sets_later_checkpoints_aside(run, pictures):
 
 
 def test_a_bad_step_reaches_nothing_and_many_stop_the_run(pictures, tmp_path, monkeypatch):
-    loss, bad = learner.Learner._loss, {4}
+    loss, step, bad, now = learner.Learner._loss, learner.Learner.step, {4}, []
+    monkeypatch.setattr(learner.Learner, "step", lambda self, *at: now.append(at[0]) or step(self, *at))
     monkeypatch.setattr(
-        learner.Learner, "_loss", lambda self, step, *rest: loss(self, step, *rest) * (torch.nan if step in bad else 1)
+        learner.Learner, "_loss", lambda self, *inputs: loss(self, *inputs) * (torch.nan if now[-1] in bad else 1)
     )
     for steps in (3, 4):
         train(quick_config(pictures, tmp_path, max_train_steps=steps, **LATEST))

@@ -49,11 +49,11 @@ def test_paper_recipe_is_a_plain_loop_with_the_papers_numbers(pictures, tmp_path
     """The draws are recorded, and replayed through stock diffusers and plain PyTorch."""
     draws, start, loss = [], [], learner.Learner._loss
 
-    def recording(self, step, x0, t, labels):
+    def recording(self, x0, t, *more):
         start.append(start[0] if start else copy.deepcopy(self.model.unet))
         with torch.random.fork_rng():
             draws.append((x0, t, torch.randn_like(x0)))
-        return loss(self, step, x0, t, labels)
+        return loss(self, x0, t, *more)
 
     monkeypatch.setattr(learner.Learner, "_loss", recording)
     train(quick_config(pictures, tmp_path, recipe="paper", mixed_precision="no", lr_warmup_steps=4))

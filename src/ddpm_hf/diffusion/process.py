@@ -30,7 +30,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def per_picture(coefficient: Tensor, like: Tensor) -> Tensor:
-    """Float64 host coefficients, () or (B,), ready to multiply `like` in at least float32."""
+    """Float64 coefficients, () or (B,), ready to multiply `like` in at least float32."""
     coefficient = coefficient.to(torch.promote_types(like.dtype, torch.float32))
     return send(coefficient.reshape(-1, *[1] * (like.ndim - 1)), like.device)
 
@@ -41,7 +41,7 @@ def mix(a: Tensor, x: Tensor, b: Tensor, y: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Diffusion:
-    """A noise schedule and the meaning of a network's output. Tables are float64 and stay on the host."""
+    """A noise schedule and the meaning of a network's output. Tables are float64, and lie where `betas` does."""
 
     betas: Tensor
     prediction_type: str = "epsilon"
@@ -60,6 +60,10 @@ class Diffusion:
     def learns_variance(self) -> bool:
         return self.variance_type.startswith("learned")
 
+    def to(self, device: torch.device) -> "Diffusion":
+        """For a CUDA graph, which cannot wait for coefficients from the host."""
+        return replace(self, betas=self.betas.to(device))
+
     def with_small_variance(self) -> "Diffusion":
         return self if self.learns_variance else replace(self, variance_type="fixed_small")
 
@@ -69,7 +73,7 @@ class Diffusion:
         return torch.cat([torch.cumprod(1 - self.betas, 0), self.betas.new_ones(1)])
 
     def alpha_bar(self, t: Timestep) -> Tensor:
-        return self._alpha_bar[torch.as_tensor(t).cpu().long()]
+        return self._alpha_bar[t if isinstance(t, int) else torch.as_tensor(t).to(self.betas.device).long()]
 
     def scales(self, t: Timestep) -> tuple[Tensor, Tensor]:
         """How much of x_t is signal, √ᾱ_t, and how much is noise, √(1 - ᾱ_t)."""
@@ -114,7 +118,7 @@ class Diffusion:
         small, large = self.variance_bounds(t, t_prev)
         if not self.variance_type.startswith("fixed_large"):
             return small
-        return torch.where(torch.as_tensor(t_prev).cpu() < 0, small, large)
+        return torch.where(torch.as_tensor(t_prev).to(small.device) < 0, small, large)
 
     def q_posterior(self, x0: Tensor, x_t: Tensor, t: Timestep, t_prev: Timestep) -> Gaussian:
         """q(x_prev | x_t, x_0) (eq. 6)."""

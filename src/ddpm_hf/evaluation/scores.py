@@ -62,7 +62,7 @@ def _bound(pipeline: DDPMPipeline, config: EvaluationConfig) -> dict[str, Any]:
     estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:
-        denoiser = pipeline.denoiser(len(numbers), config.precision, steps=estimator.evaluations)
+        denoiser = pipeline.denoiser(len(numbers), config.precision)
         return estimator.measure(denoiser, pictures.batch(numbers).to(pipeline.device), numbers.tolist(), tick)
 
     batch_size = config.batch_size or pipeline.batch_size_hint

@@ -1,18 +1,20 @@
 """The fast way to run a stock `UNet2DModel`: the same function of the same parameters, for less work."""
 
-from .hardware import best_device, compute_dtype, repays_compiling
+from .graphs import Graph
+from .hardware import best_device, compute_dtype, cudnn_settings
 from .inference import Network, NetworkCache, fingerprint
 from .memory import reusing_memory
-from .trainable import TrainableUNet, channels_last
+from .trainable import TrainableUNet, lay_out
 
 __all__ = [
+    "Graph",
     "Network",
     "NetworkCache",
     "TrainableUNet",
     "best_device",
-    "channels_last",
     "compute_dtype",
+    "cudnn_settings",
     "fingerprint",
-    "repays_compiling",
+    "lay_out",
     "reusing_memory",
 ]

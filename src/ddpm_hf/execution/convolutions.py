@@ -34,8 +34,29 @@ class Conv:
         return y if plus is None else y.add_(plus)
 
 
+class FusedConv:
+    """cuDNN's convolution, and then its bias and `plus` in one pass. A bias of None is left to a later layer."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, mode: Mode, convolve: Callable[..., Tensor]) -> None:
+        self.weight, _ = mode.cast(weight, None)
+        self.bias = None if bias is None else bias.float()
+        self.convolve = convolve
+
+    @classmethod
+    def of(cls, module: nn.Conv2d, bias: Tensor | None, mode: Mode) -> "FusedConv":
+        return cls(module.weight, bias, mode, partial(F.conv2d, stride=module.stride, padding=module.padding))
+
+    def __call__(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
+        from .fused import AddBias
+
+        y = self.convolve(x, self.weight)
+        return y if self.bias is None else AddBias.apply(y, self.bias, plus)
+
+
 def convolution(module: nn.Conv2d, mode: Mode) -> Layer:
     """The cheapest form of `module`."""
+    if mode.fused:
+        return FusedConv.of(module, module.bias, mode)
     if module.kernel_size == (3, 3) and module.stride == (1, 1):
         if mode.packed and _suits_winograd(module, mode, ROWS_MIN_CHANNELS):
             return RowWinograd(module, mode)
@@ -54,10 +75,14 @@ def upsampling_convolution(module: nn.Conv2d, mode: Mode) -> Callable[[Tensor], 
     # the kernel's 2x2 windows: 4/9 of the work.
     taps = F.pad(module.weight.float().flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
     taps = taps[:, :, 1:] + taps[:, :, :-1]
-    taps, bias = mode.cast(taps[..., 1:] + taps[..., :-1], module.bias)
+    taps = taps[..., 1:] + taps[..., :-1]
+    convolve = partial(F.conv_transpose2d, stride=2, padding=1)
+    if mode.fused:
+        return FusedConv(taps, module.bias, mode, convolve)
+    taps, bias = mode.cast(taps, module.bias)
     if mode.packed:
         return packed_upsampling(taps, bias, mode)
-    return partial(F.conv_transpose2d, weight=taps, bias=bias, stride=2, padding=1)
+    return partial(convolve, weight=taps, bias=bias)
 
 
 def _suits_winograd(module: nn.Conv2d, mode: Mode, min_channels: int) -> bool:

@@ -1,16 +1,18 @@
 """What the machine at hand does natively."""
 
-import shutil
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import torch
-from torch.utils._triton import has_triton
 
 from ..choices import PRECISIONS
-from ..errors import check_choice
+from ..errors import check_choice, first_line
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Pixels through the network: 2,000 steps of the paper's CIFAR-10 batch, forward and backward.
-COMPILE_MIN_PIXELS = 2000 * 128 * 32 * 32 * 3
 
 
 def best_device() -> torch.device:
@@ -43,6 +45,30 @@ def has_matrix_units(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
 
 
-def repays_compiling(device: torch.device, pixels: float) -> bool:
-    """Long CUDA jobs, where the tools are there. On a CPU the eager rewrite is faster than the compiled one."""
-    return device.type == "cuda" and pixels >= COMPILE_MIN_PIXELS and has_triton() and bool(shutil.which("gcc"))
+@cache
+def runs_fused(device: torch.device) -> bool:
+    """Whether our Triton kernels run on `device`."""
+    if device.type != "cuda":
+        return False
+    try:
+        from .fused import try_kernels
+
+        with torch.cuda.device(device):
+            try_kernels(device)
+    except Exception as error:  # a missing package, compiler or header, or an old card: each fails its own way
+        logger.warning("Triton does not run here (%s), so diffusers' slower forward pass is used", first_line(error))
+        return False
+    return True
+
+
+@contextmanager
+def cudnn_settings(dtype: torch.dtype) -> Iterator[None]:
+    """cuDNN times its kernels to choose among them, and does not round to TF32 when fp32 was asked for."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.allow_tf32
+    cudnn.benchmark = not cudnn.deterministic
+    cudnn.allow_tf32 = dtype != torch.float32
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32 = before

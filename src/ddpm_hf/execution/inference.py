@@ -1,6 +1,6 @@
 """The rewritten network for sampling and scoring."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +10,17 @@ from diffusers import UNet2DModel
 from torch import Tensor, nn
 
 from ..transfer import send
-from .hardware import runs_on_onednn
+from .graphs import Graph
+from .hardware import cudnn_settings, runs_fused, runs_on_onednn
 from .mode import Mode
 from .rewrite import RewrittenUNet
-from .support import is_covered, stock_forward
+from .support import runs_rewritten, stock_forward
 
 # A CPU batch runs in pieces whose first feature map has this many values, and so stays in the cache.
 PIECE_VALUES = 2**21
 EMBEDDINGS_AT_ONCE = 32
+# Each holds the activations of its batch size. Tuning takes turns between two sizes.
+GRAPHS_KEPT = 2
 
 
 def fingerprint(unet: nn.Module) -> str:
@@ -35,9 +38,11 @@ def _on_device(t: Any, x: Tensor) -> Tensor:
 class Network:
     """`unet` without dropout or gradients. Its weights must not change while this is in use."""
 
-    def __init__(self, unet: UNet2DModel, dtype: torch.dtype, compiled: bool = False) -> None:
-        self.unet, self.dtype, self.compiled, self.covered = unet, dtype, compiled, is_covered(unet)
-        self._built: tuple[Mode, RewrittenUNet, Callable[..., Tensor]] | None = None
+    def __init__(self, unet: UNet2DModel, dtype: torch.dtype) -> None:
+        self.unet, self.dtype = unet, dtype
+        self.rewritten = runs_rewritten(unet)
+        self._built: tuple[Mode, RewrittenUNet] | None = None
+        self._graphs: dict[torch.Size, Graph] = {}
         self._expected: list[int] = []
         self._embeddings: dict[int, Tensor] = {}
 
@@ -51,17 +56,29 @@ class Network:
 
     @torch.no_grad()
     def __call__(self, x: Tensor, t: int | Tensor, labels: Tensor | None = None) -> Tensor:
-        if not self.covered:
-            return self._stock(x, _on_device(t, x), labels)
+        with cudnn_settings(self.dtype):
+            if not self.rewritten:
+                return self._stock(x, _on_device(t, x), labels)
+            with torch.autocast(x.device.type, enabled=False):
+                return self._in_pieces(x, t, labels) if x.is_cpu else self._graphed(x, t, labels)
+
+    def _in_pieces(self, x: Tensor, t: int | Tensor, labels: Tensor | None) -> Tensor:
         count, _, height, width = x.shape
-        if x.is_cpu:
-            count = max(1, min(count, PIECE_VALUES // (height * width * self.unet.conv_in.out_channels)))
-        mode = Mode(self.dtype, size=(count, height, width) if runs_on_onednn(self.dtype, x.device) else None)
-        with torch.autocast(x.device.type, enabled=False), torch.inference_mode(not self.compiled), torch.no_grad():
-            rewritten, run = self._build(mode)
+        count = max(1, min(count, PIECE_VALUES // (height * width * self.unet.conv_in.out_channels)))
+        size = (count, height, width) if runs_on_onednn(self.dtype, x.device) else None
+        with torch.inference_mode():
+            rewritten = self._build(Mode(self.dtype, size=size))
             embedding = self._embed(rewritten, x, t, labels).expand(len(x), -1)
-            pieces = [run(*piece) for piece in zip(x.split(count), embedding.split(count))]
+            pieces = [rewritten(*piece) for piece in zip(x.split(count), embedding.split(count))]
         return torch.cat(pieces)  # outside inference mode, so that callers get an ordinary tensor
+
+    def _graphed(self, x: Tensor, t: int | Tensor, labels: Tensor | None) -> Tensor:
+        # Not in inference mode: a capture there would make the generator's state unusable for training's graphs.
+        rewritten = self._build(Mode(self.dtype, fused=runs_fused(x.device)))
+        embedding = self._embed(rewritten, x, t, labels).expand(len(x), -1)
+        graph = self._graphs.pop(x.shape, None) or Graph(x.device)
+        self._graphs = dict([*self._graphs.items(), (x.shape, graph)][-GRAPHS_KEPT:])
+        return graph.run(rewritten, x, embedding)
 
     def _embed(self, rewritten: RewrittenUNet, x: Tensor, t: int | Tensor, labels: Tensor | None) -> Tensor:
         expected, embeddings = self._expected, self._embeddings
@@ -72,12 +89,11 @@ class Network:
             self._embeddings = embeddings = dict(zip(coming, rewritten.embed(_on_device(coming, x), None).split(1)))
         return embeddings[t]
 
-    def _build(self, mode: Mode) -> tuple[RewrittenUNet, Callable[..., Tensor]]:
+    def _build(self, mode: Mode) -> RewrittenUNet:
         if self._built is None or self._built[0] != mode:
             self._built = None  # free the old weights before making the new
-            rewritten = RewrittenUNet(self.unet, mode)
-            self._built = mode, rewritten, torch.compile(rewritten.__call__) if self.compiled else rewritten
-        return self._built[1:]
+            self._built = mode, RewrittenUNet(self.unet, mode)
+        return self._built[1]
 
     def _stock(self, x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
         was_training = self.unet.training
@@ -88,20 +104,35 @@ class Network:
 
 
 class NetworkCache:
-    """Keeps a CPU `Network` between calls, for as long as the weights are the same."""
+    """Keeps a `Network`, with its packed weights or its graphs, for as long as the weights are the same."""
 
     def __init__(self) -> None:
         self._kept: Network | None = None
+        self._addresses: list[int] = []
+        self._weights = torch.empty(0)  # a copy on the GPU, where comparing is far quicker than hashing
 
     def __reduce__(self) -> tuple[type, tuple]:
-        return NetworkCache, ()  # packed weights cannot be copied, and a copy can pack its own
+        return NetworkCache, ()  # packed weights and graphs cannot be copied, and a copy can make its own
 
-    def get(self, unet: UNet2DModel, dtype: torch.dtype, compiled: bool = False) -> Network:
-        network, kept = Network(unet, dtype, compiled), self._kept
-        # On an accelerator, rebuilding is quicker than hashing.
-        if not (network.covered and unet.device.type == "cpu"):
-            self._kept = None
+    def get(self, unet: UNet2DModel, dtype: torch.dtype) -> Network:
+        network, kept = Network(unet, dtype), self._kept
+        if not network.rewritten:
+            self._kept, self._weights = None, torch.empty(0)
             return network
-        key = (unet, dtype, network.fingerprint)
-        self._kept = kept if kept and (kept.unet, kept.dtype, kept.fingerprint) == key else network
+        # A graph reads some parameters by address, and moving a network changes those.
+        addresses = [parameter.data_ptr() for parameter in unet.parameters()]
+        if kept and (kept.unet, kept.dtype, self._addresses) != (unet, dtype, addresses):
+            kept = None
+        if unet.device.type == "cpu":
+            is_same = network.fingerprint == (kept and kept.fingerprint)
+        else:
+            weights = torch.cat([_in_memory_order(parameter.detach()) for parameter in unet.parameters()])
+            is_same = kept is not None and torch.equal(weights, self._weights)
+            self._weights = weights
+        self._kept, self._addresses = kept if kept and is_same else network, addresses
         return self._kept
+
+
+def _in_memory_order(parameter: Tensor) -> Tensor:
+    """Flat, and with no copy for either of a kernel's layouts."""
+    return (parameter if parameter.is_contiguous() or parameter.ndim < 4 else parameter.movedim(1, -1)).flatten()

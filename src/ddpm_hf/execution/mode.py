@@ -13,6 +13,7 @@ class Mode:
     # Batch, height and width on a CPU that oneDNN has kernels for, where the size picks each convolution's form.
     size: tuple[int, int, int] | None = None
     training: bool = False
+    fused: bool = False  # on our Triton kernels
 
     @property
     def packed(self) -> bool:

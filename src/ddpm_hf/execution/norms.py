@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .mode import Mode
+
 # ATen's CPU kernel walks smaller maps, and the gradient of these too, group by group at a fifth of its speed.
 NATIVE_MIN_PIXELS = 1024
 # Below this many values, more and smaller operations cost more than that.
@@ -13,13 +15,18 @@ AFFINE_MIN_VALUES = 2**16
 
 
 class Norm:
-    def __init__(self, module: nn.GroupNorm, silu: bool = True) -> None:
+    def __init__(self, module: nn.GroupNorm, mode: Mode, silu: bool = True) -> None:
+        self.fused = mode.fused
         self.groups, self.eps, self.silu = module.num_groups, module.eps, silu
         self.weight, self.bias = module.weight.float(), module.bias.float()
 
     def __call__(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
         """Norm of x + shift, where `shift` is (B or 1, C) in float32; x may be overwritten if it is given."""
-        native_is_slow = x.is_cpu and (x.requires_grad or x.shape[2] * x.shape[3] < NATIVE_MIN_PIXELS)
+        if self.fused:
+            from .fused import GroupNorm
+
+            return GroupNorm.apply(x, shift, self.weight, self.bias, self.groups, self.eps, self.silu)
+        native_is_slow = x.requires_grad or x.shape[2] * x.shape[3] < NATIVE_MIN_PIXELS
         if native_is_slow and x.numel() >= AFFINE_MIN_VALUES and not torch.compiler.is_compiling():
             weight, bias = self.weight.view(self.groups, -1), self.bias.view(self.groups, -1)
             shift = weight.new_zeros(()) if shift is None else shift.unflatten(1, weight.shape)
@@ -28,9 +35,7 @@ class Norm:
             return y.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
         if shift is not None:
             x = x.add_(shift[:, :, None, None].to(x.dtype))
-        # Only the CPU kernel takes float32 parameters beside a half-precision input.
-        dtype = torch.float32 if x.is_cpu else x.dtype
-        x = F.group_norm(x, self.groups, self.weight.to(dtype), self.bias.to(dtype), self.eps)
+        x = F.group_norm(x, self.groups, self.weight, self.bias, self.eps)
         return F.silu(x, inplace=not x.requires_grad) if self.silu else x
 
 

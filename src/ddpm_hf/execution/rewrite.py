@@ -13,7 +13,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .convolutions import convolution, upsampling_convolution
+from .convolutions import FusedConv, Layer, convolution, upsampling_convolution
 from .mode import Mode
 from .norms import Norm
 
@@ -38,7 +38,7 @@ def _dropout(x: Tensor, rate: float) -> Tensor:
 
 class SelfAttention:
     def __init__(self, module: Attention, mode: Mode) -> None:
-        self.norm = Norm(module.group_norm, silu=False)
+        self.norm = Norm(module.group_norm, mode, silu=False)
         self.heads = module.heads
         (wq, bq), (wk, bk), (wv, bv), (wo, bo) = (
             (layer.weight.float(), layer.bias.float())
@@ -54,7 +54,8 @@ class SelfAttention:
         else:
             first, last = (torch.cat([wq, wk, wv]), torch.cat([bq, bk, bv])), (wo, bo)
         self.first = [tensor.to(mode.dtype) for tensor in first]
-        self.last = [tensor.to(mode.dtype) for tensor in last]
+        self.last = [] if mode.fused else [tensor.to(mode.dtype) for tensor in last]
+        self.fused_last = FusedConv(last[0][:, :, None, None], last[1], mode, F.conv2d) if mode.fused else None
 
     def __call__(self, x: Tensor) -> Tensor:
         batch, channels, height, width = x.shape
@@ -63,6 +64,8 @@ class SelfAttention:
         qkv = (projected, pixels, pixels) if self.folded else projected.chunk(3, dim=2)
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in qkv)
         mixed = _attend(q, k, v).transpose(1, 2).flatten(2)
+        if self.fused_last:
+            return self.fused_last(mixed.unflatten(1, (height, width)).permute(0, 3, 1, 2), x)
         return F.linear(mixed, *self.last).view(batch, height, width, channels).permute(0, 3, 1, 2) + x
 
 
@@ -70,12 +73,24 @@ class Stage:
     """A residual block, and the attention after it if there is one."""
 
     def __init__(self, resnet: ResnetBlock2D, attention: Attention | None, mode: Mode) -> None:
-        self.norm1, self.conv1 = Norm(resnet.norm1), convolution(resnet.conv1, mode)
-        self.norm2, self.conv2 = Norm(resnet.norm2), convolution(resnet.conv2, mode)
-        self.shortcut = None if resnet.conv_shortcut is None else convolution(resnet.conv_shortcut, mode)
+        self.norm1, self.norm2 = Norm(resnet.norm1, mode), Norm(resnet.norm2, mode)
+        self.time_weight, self.time_bias = resnet.time_emb_proj.weight, resnet.time_emb_proj.bias
+        first, second, shortcut = resnet.conv1, resnet.conv2, resnet.conv_shortcut
+        self.conv1: Layer
+        self.conv2: Layer
+        self.shortcut: Layer | None
+        if mode.fused:
+            # A bias costs a pass over the pixels there, so each joins something that is added later anyway.
+            self.time_bias = self.time_bias.float() + first.bias
+            last_bias = second.bias if shortcut is None else second.bias.float() + shortcut.bias
+            self.conv1 = FusedConv.of(first, None, mode)
+            self.conv2 = FusedConv.of(second, last_bias, mode)
+            self.shortcut = None if shortcut is None else FusedConv.of(shortcut, None, mode)
+        else:
+            self.conv1, self.conv2 = convolution(first, mode), convolution(second, mode)
+            self.shortcut = None if shortcut is None else convolution(shortcut, mode)
         self.attention = None if attention is None else SelfAttention(attention, mode)
         self.dropout = resnet.dropout.p if mode.dropout else 0.0
-        self.time_projection = resnet.time_emb_proj
 
     def __call__(self, shift: Tensor, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if skip is not None:
@@ -100,7 +115,7 @@ class RewrittenUNet:
         ends = mode if mode.training else replace(mode, dtype=torch.float32)
         self.conv_in, self.conv_out = convolution(unet.conv_in, ends), convolution(unet.conv_out, ends)
         self.end_dtype = ends.dtype
-        self.norm_out = Norm(unet.conv_norm_out)
+        self.norm_out = Norm(unet.conv_norm_out, mode)
         deepest = len(unet.down_blocks) - 1
         self.down = [
             (
@@ -125,10 +140,10 @@ class RewrittenUNet:
         ]
         # Every stage's projection of the time embedding, as one matrix.
         stages = [stage for group, _ in [*self.down, (self.middle, None), *self.up] for stage in group]
-        self.widths = [stage.time_projection.out_features for stage in stages]
+        self.widths = [len(stage.time_bias) for stage in stages]
         self.projection = (
-            torch.cat([stage.time_projection.weight for stage in stages]).float(),
-            torch.cat([stage.time_projection.bias for stage in stages]).float(),
+            torch.cat([stage.time_weight for stage in stages]).float(),
+            torch.cat([stage.time_bias for stage in stages]).float(),
         )
 
     def embed(self, t: Tensor, labels: Tensor | None) -> Tensor:

@@ -5,6 +5,8 @@ from diffusers import UNet2DModel
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor, nn
 
+from .hardware import runs_fused
+
 _COVERED_CONFIG = {
     "act_fn": ("silu", "swish"),
     "center_input_sample": (False,),
@@ -18,6 +20,11 @@ _COVERED_CONFIG = {
 }
 _COVERED_BLOCKS = {"DownBlock2D", "AttnDownBlock2D", "UpBlock2D", "AttnUpBlock2D"}
 _STOCK_HOMES = ("torch.nn.modules.", "diffusers.models.")
+
+
+def runs_rewritten(unet: UNet2DModel) -> bool:
+    """On an accelerator, the rewrite beats stock's forward pass only with our kernels."""
+    return is_covered(unet) and (unet.device.type == "cpu" or runs_fused(unet.device))
 
 
 def is_covered(unet: UNet2DModel) -> bool:

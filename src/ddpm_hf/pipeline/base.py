@@ -15,7 +15,7 @@ from ..classes import label_rows, no_class
 from ..diffusion import Diffusion
 from ..diffusion.schedules import spaced_timesteps
 from ..errors import InputError, check_range
-from ..execution import Network, NetworkCache, compute_dtype, repays_compiling
+from ..execution import Network, NetworkCache, compute_dtype
 from ..notes import read_note
 from ..samplers import Denoiser, Sampler, Step, tuning
 from ..samplers.chains import Noise
@@ -57,6 +57,10 @@ class PipelineBase(diffusers.DDPMPipeline):
                 part.register_to_config(_name_or_path="")
         super().save_pretrained(save_directory, True, *args, **kwargs)
 
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        self._networks = NetworkCache()  # or its graphs would hold on to the old device's memory
+        return super().to(*args, **kwargs)
+
     def to_json_string(self) -> str:
         """Name stock's classes, so that the saved model opens without this package."""
         index = json.loads(super().to_json_string())
@@ -84,17 +88,17 @@ class PipelineBase(diffusers.DDPMPipeline):
         return tuning.signature(cast(Network, denoiser.network).fingerprint, self.diffusion, self.picture_shape)
 
     def denoiser(
-        self, count: int, precision: str = "auto", class_labels: Any = None, guidance_scale: float = 1.0, steps: int = 1
+        self, count: int, precision: str = "auto", class_labels: Any = None, guidance_scale: float = 1.0
     ) -> Denoiser:
-        """The network for `count` pictures; `steps` says how long the job is."""
+        """The network for `count` pictures."""
         check_range("guidance_scale", guidance_scale, 0)
         if guidance_scale != 1 and (class_labels is None or no_class(self.unet) is None):
             raise InputError("guidance_scale needs class_labels and a model trained with --class_conditional")
-        device, (_, height, width) = self._execution_device, self.picture_shape
+        device = self._execution_device
         dtype = compute_dtype(precision, device)
         if precision == "auto" and device.type != "cpu" and self.unet.dtype == torch.float16:
             dtype = torch.float16
-        network = self._networks.get(self.unet, dtype, repays_compiling(device, steps * count * height * width))
+        network = self._networks.get(self.unet, dtype)
         labels = label_rows(self.unet, class_labels, count)
         return Denoiser(network, None if labels is None else labels.to(device), no_class(self.unet), guidance_scale)
 

@@ -69,7 +69,7 @@ class DDPMPipeline(FigureMethods):
             batch_size, image=known, mask_image=mask, class_labels=as_list(class_labels), latents=latents
         )
         noise = self._noise(generator, batch_size)
-        denoiser = self.denoiser(batch_size, precision, class_labels, guidance_scale, count)
+        denoiser = self.denoiser(batch_size, precision, class_labels, guidance_scale)
 
         x = self._start(latents, batch_size, noise)
         start = math.ceil(strength * self.scheduler.config.num_train_timesteps) - 1

@@ -78,7 +78,7 @@ class TrainConfig(DataConfig):
         "auto", "`auto` is bf16 where it is native", choices=("auto", "no", "bf16", "fp16"), group="speed"
     )
     gradient_checkpointing: bool = option(False, "recompute activations to save memory")
-    compile: bool | None = option(None, "use torch.compile (default: for long CUDA runs)")
+    compile: bool | None = option(None, "use torch.compile, which helps only networks that our kernels do not cover")
     num_threads: int | None = option(None, "CPU threads for each process", within=(1,))
     tune: bool | None = option(None, "fit the fast sampler at the end (default: if that adds under 5%)")
 

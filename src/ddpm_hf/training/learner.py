@@ -3,6 +3,7 @@
 import copy
 import math
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from ..classes import no_class
 from ..data.stream import PictureStream
-from ..execution import TrainableUNet, channels_last
+from ..execution import TrainableUNet, cudnn_settings, lay_out
 from ..objectives import Objective, stable_target
 from ..pipeline import DDPMPipeline
 from ..seeds import Purpose, addressed_generator, addressed_seed
 from ..transfer import send
 from .config import TrainConfig
 from .corpus import Corpus
+from .graphed import GraphedStep
 from .optimizers import Updater
 from .recipes import Recipe
 from .schedules import EmaSchedule, RateSchedule
@@ -36,9 +38,9 @@ class Learner:
         config: TrainConfig,
         recipe: Recipe,
         dtype: torch.dtype,
-        compiled: bool,
     ) -> None:
         self.accelerator, self.config, self.recipe = accelerator, config, recipe
+        self.dtype = dtype
         self.device = device = accelerator.device
         self.objective = Objective(pipeline.diffusion, recipe.loss)
         self.stream = PictureStream(corpus.pictures, corpus.members, config.seed, recipe.random_flip, device)
@@ -50,15 +52,18 @@ class Learner:
             recipe.ema_max_decay * config.use_ema, recipe.ema_exponent, config.ema_inv_gamma, config.ema_power
         )
 
-        average = channels_last(pipeline.unet.to(device))
-        unet = copy.deepcopy(average).train()
-        average.eval()
+        unet = copy.deepcopy(pipeline.unet.to(device)).train()
         if config.gradient_checkpointing:
             unet.enable_gradient_checkpointing()
-        self.model = accelerator.prepare(TrainableUNet(unet, dtype))
-        self.forward = torch.compile(self.model, dynamic=False) if compiled else self.model
-        self.updater = Updater(unet, average, config, recipe, dtype)
-        self._peers: tuple[int, Tensor, Tensor] | None = None
+        trainable = TrainableUNet(unet, dtype, bool(config.compile))
+        self.updater = Updater(unet, lay_out(pipeline.unet, trainable.layout).eval(), config, recipe, dtype)
+        # Recomputing saves and restores the generator's state, which a graph cannot record.
+        is_graphed = trainable.fused and not config.gradient_checkpointing
+        self.graphed = GraphedStep(self.updater, accelerator.num_processes) if is_graphed else None
+        self.model = trainable if is_graphed else accelerator.prepare(trainable)
+        self.forward = torch.compile(self.model, dynamic=False) if config.compile else self.model
+        self.device_objective = Objective(pipeline.diffusion.to(device), recipe.loss) if is_graphed else self.objective
+        self._peers: tuple[int, Tensor, Tensor | None] | None = None
 
     def step(self, step: int, seen: int, progress: float) -> dict[str, Tensor | float]:
         """Optimizer step `step`, counted from 1, on the pictures from position `seen` of the stream.
@@ -74,13 +79,16 @@ class Learner:
         for index in range(passes):
             slot = index * self.accelerator.num_processes + self.accelerator.process_index
             x0, labels = self.stream.batch(seen + slot * size, size)
+            t = timesteps[:, slot].contiguous()
+            rows = self.rows(labels.masked_fill(unlabelled[:, slot], -1))
+            inputs = (x0, t, rows, *self._current_peers(step))
             self._seed(addressed_seed(Purpose.NOISE, seed, step, slot))
-            with nullcontext() if index == passes - 1 else self.accelerator.no_sync(self.model):
-                loss = self._loss(step, x0, timesteps[:, slot], labels.masked_fill(unlabelled[:, slot], -1)) / passes
-                self.accelerator.backward(loss * self.updater.loss_scale)
-            total += loss.detach()
+            syncing = nullcontext() if index == passes - 1 else self.accelerator.no_sync(self.model)
+            with syncing, cudnn_settings(self.dtype):
+                total += self.graphed.backward(self._backward, *inputs) if self.graphed else self._backward(*inputs)
         rate, decay = self.rates.at(step, progress), self.decays.at(step)
-        return {"loss": total, "grad_norm": self.updater.step(rate, decay), "lr": rate, "ema_decay": decay}
+        grad_norm = (self.graphed or self.updater).step(rate, decay)
+        return {"loss": total, "grad_norm": grad_norm, "lr": rate, "ema_decay": decay}
 
     def rows(self, labels: Tensor) -> Tensor | None:
         """Embedding rows on the device for labels in which -1 means none."""
@@ -94,23 +102,34 @@ class Learner:
         source = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
         source.manual_seed(seed)
 
-    def _loss(self, step: int, x0: Tensor, t: Tensor, labels: Tensor) -> Tensor:
-        diffusion, noise = self.objective.diffusion, torch.randn_like(x0)
-        x_t = diffusion.q_sample(x0, t, noise)
-        output = self.forward(x_t, send(t.contiguous(), self.device), self.rows(labels))
-        # A learned variance must see the true spread of x_0.
-        if self.recipe.loss == "balanced" and not diffusion.learns_variance:
-            peers, peer_labels = self._current_peers(step)
-            eligible = None
-            if self.config.class_conditional:
-                eligible = send((labels[:, None] == peer_labels) | (labels[:, None] < 0), self.device)
-            x0, noise = stable_target(diffusion, x0, x_t, noise, t, peers, eligible)
-        return self.objective(output, x0, x_t, noise, t).mean()
+    def _backward(self, *inputs: Any) -> Tensor:
+        """Add one pass to the gradients; returns its share of the step's loss."""
+        loss = self._loss(*inputs) / self.config.gradient_accumulation_steps
+        self.accelerator.backward(loss * self.updater.loss_scale)
+        return loss.detach()
 
-    def _current_peers(self, step: int) -> tuple[Tensor, Tensor]:
+    def _loss(
+        self, x0: Tensor, t: Tensor, rows: Tensor | None, peers: Tensor | None, peer_rows: Tensor | None
+    ) -> Tensor:
+        objective, noise = self.device_objective, torch.randn_like(x0)
+        x_t = objective.diffusion.q_sample(x0, t, noise)
+        output = self.forward(x_t, send(t, self.device), rows)
+        if peers is not None:
+            eligible = None
+            if rows is not None and peer_rows is not None and self.config.class_conditional:
+                eligible = (rows[:, None] == peer_rows) | (rows[:, None] == self.no_class)
+            x0, noise = stable_target(objective.diffusion, x0, x_t, noise, t, peers, eligible)
+        return objective(output, x0, x_t, noise, t).mean()
+
+    def _current_peers(self, step: int) -> tuple[Tensor | None, Tensor | None]:
+        """The stable target's pictures and their embedding rows, if the loss has one."""
+        # A learned variance must see the true spread of x_0.
+        if self.recipe.loss != "balanced" or self.objective.diffusion.learns_variance:
+            return None, None
         number = step // PEER_STEPS
         if self._peers is None or self._peers[0] != number:
             values = CPU_PEER_VALUES if self.device.type == "cpu" else DEVICE_PEER_VALUES
             count = max(1, min(MAX_PEERS, values // math.prod(self.stream.pictures.shape)))
-            self._peers = number, *self.stream.peers(number, count)
+            peers, labels = self.stream.peers(number, count)
+            self._peers = number, peers, self.rows(labels)
         return self._peers[1:]

@@ -14,7 +14,7 @@ ITERATIONS = 4
 # The root mean square of an update, as AdamW's typically is, so one learning rate serves both (Liu et al. 2025).
 UPDATE_RMS = 0.2
 # Larger temporaries come as fresh pages from the system at every step, which is slow on a CPU.
-MAX_STACK_VALUES = 2**21
+CPU_STACK_VALUES, DEVICE_STACK_VALUES = 2**21, 2**25
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -46,7 +46,7 @@ class Muon(torch.optim.Optimizer):
         self.momenta: dict[int, Tensor] = {}
         self.stacks: list[list[Tensor]] = []
         for shape, alike in by_shape.items():
-            size = max(1, MAX_STACK_VALUES // shape.numel())
+            size = max(1, (CPU_STACK_VALUES if alike[0].is_cpu else DEVICE_STACK_VALUES) // shape.numel())
             self.stacks += [alike[start : start + size] for start in range(0, len(alike), size)]
 
     def _gather_momenta(self, stack: list[Tensor]) -> Tensor:
@@ -59,18 +59,19 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         group = self.param_groups[0]
+        # Tensors, so that neither skipping a step nor a new rate involves the host.
+        taken = self.stacks[0][0].new_ones(()) if self.found_inf is None else 1 - self.found_inf
+        rate = taken * group["lr"]
         for index, stack in enumerate(self.stacks):
             gradients = torch.stack([_matrix(parameter.grad) for parameter in stack])  # type: ignore[arg-type]
             if index not in self.momenta:
                 self.momenta[index] = self._gather_momenta(stack)
             momentum = self.momenta[index]
             gradients.nan_to_num_(0, 0, 0)
-            momentum.lerp_(gradients, 1 - group["momentum"])
+            momentum.lerp_(gradients, taken * (1 - group["momentum"]))
             updates = orthogonalise(gradients.lerp_(momentum, group["momentum"]), self.dtype)
-            if self.found_inf is not None:
-                updates.mul_(1 - self.found_inf)
             if group["weight_decay"]:
-                torch._foreach_mul_(stack, 1 - group["lr"] * group["weight_decay"])
-            rate = group["lr"] * UPDATE_RMS * max(gradients.shape[1:]) ** 0.5
-            kernels = gradients.copy_(updates).unflatten(2, stack[0].movedim(1, -1).shape[1:]).movedim(-1, 2)
-            torch._foreach_add_(stack, kernels.unbind(), alpha=-rate)
+                torch._foreach_mul_(stack, 1 - rate * group["weight_decay"])
+            updates = gradients.copy_(updates).mul_(rate * (UPDATE_RMS * max(gradients.shape[1:]) ** 0.5))
+            kernels = updates.unflatten(2, stack[0].movedim(1, -1).shape[1:]).movedim(-1, 2)
+            torch._foreach_sub_(stack, kernels.unbind())

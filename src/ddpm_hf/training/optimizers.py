@@ -55,23 +55,39 @@ class Updater:
             self.optimizers.append(Muon(matrices, MUON_MOMENTUM, config.adam_weight_decay, products))
 
     @torch.no_grad()
-    def step(self, learning_rate: float, ema_decay: float) -> Tensor:
-        """Returns the gradient's norm before clipping."""
+    def step(self, learning_rate: float | Tensor, ema_decay: float | Tensor) -> Tensor:
+        """Returns the gradient's norm before clipping. In a CUDA graph, both arguments are tensors."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norm = nn.utils.get_total_norm(gradients) / self.loss_scale
         bad = (~norm.isfinite()).float()
         torch._foreach_mul_(gradients, (self.max_norm / (norm + 1e-6)).clamp(max=1) / self.loss_scale)
-        skips_itself = bad.is_cuda or bad.is_cpu  # where fused Adam is known to honour `found_inf`
-        for optimizer, factor in zip(self.optimizers, self.rate_factors):
-            optimizer.param_groups[0]["lr"], optimizer.found_inf = factor * learning_rate, bad if skips_itself else None
-            if skips_itself or not bad:
-                optimizer.step()
+        if bad.is_cuda:
+            self._step_unless(bad, learning_rate, ema_decay)
+        elif not bad:
+            self._step_optimizers(learning_rate)
+            torch._foreach_lerp_(self.averages, self.parameters, 1 - float(ema_decay))  # type: ignore[arg-type]
+        for optimizer in self.optimizers:
             optimizer.zero_grad()
-        torch._foreach_lerp_(self.averages, self.parameters, 1 - ema_decay)  # type: ignore[arg-type]
-        self.bad_streak = (self.bad_streak + 1) * bad
+        self.bad_streak.add_(1).mul_(bad)
         if self.scales_loss:
-            self.loss_scale = self.loss_scale * torch.where(bad > 0, 0.5, FP16_GROWTH)
+            self.loss_scale.mul_(torch.where(bad > 0, 0.5, FP16_GROWTH))
         return norm
+
+    def _step_optimizers(self, learning_rate: float | Tensor) -> None:
+        for optimizer, factor in zip(self.optimizers, self.rate_factors):
+            optimizer.param_groups[0]["lr"] = factor * learning_rate
+            optimizer.step()
+
+    def _step_unless(self, bad: Tensor, learning_rate: float | Tensor, ema_decay: float | Tensor) -> None:
+        """The GPU decides whether to skip, so the host need not wait for it."""
+        for optimizer in self.optimizers:
+            optimizer.found_inf = bad
+            # Fused Adam computes the same either way, but complains unless this says where it is running.
+            optimizer.param_groups[0]["capturable"] = torch.cuda.is_current_stream_capturing()
+        self._step_optimizers(learning_rate)
+        kept = torch.where(bad > 0, 1.0, ema_decay)
+        torch._foreach_mul_(self.averages, kept)  # type: ignore[arg-type]
+        torch._foreach_add_(self.averages, torch._foreach_mul(self.parameters, 1 - kept))  # type: ignore[arg-type]
 
     def tensors(self) -> dict[str, Tensor]:
         """All that a resume needs beside the average, by name."""

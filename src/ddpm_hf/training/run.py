@@ -20,7 +20,7 @@ from ..data.cache import choose_size
 from ..data.report import describe
 from ..data.sources import open_source
 from ..errors import InputError
-from ..execution import compute_dtype, repays_compiling, reusing_memory
+from ..execution import compute_dtype, reusing_memory
 from ..hub.upload import open_repository
 from ..launch import on_main, start_processes
 from ..notes import read_note, write_note
@@ -145,12 +145,7 @@ def _set_up(
         device=device,
     )
     recipe, dtype = recipes.decide(config, situation, earlier and earlier["settings"]), _dtype(config, device)
-    # A backward pass costs two forward ones; a run by the clock is taken to make 10 steps a second.
-    steps = recipe.max_train_steps or 600 * (recipe.max_train_minutes or 0)
-    repays = repays_compiling(device, 3 * steps * recipe.train_batch_size * situation.pixels)
-    learner = Learner(
-        accelerator, pipeline, corpus, config, recipe, dtype, repays if config.compile is None else config.compile
-    )
+    learner = Learner(accelerator, pipeline, corpus, config, recipe, dtype)
     settings = recipes.settings(
         config, recipe, network=network, processes=situation.processes, precision=DTYPE_NAMES[dtype]
     )
