@@ -89,6 +89,7 @@ def main():
         ).items()
         logs = {label: program()[1] for label, program in eager}
 
+        os.environ["TRITON_CACHE_DIR"] = f"{name}/triton-for-sampling"
         pipe = random_pipeline()
         first_calls = {"ours": seconds(partial(pipe, 256, None, 4, "pt"))}
         compiled = peers.stock_bf16(pipe)

@@ -1,7 +1,7 @@
 """The fast way to run a stock `UNet2DModel`: the same function of the same parameters, for less work."""
 
 from .graphs import Graph
-from .hardware import best_device, compute_dtype, cudnn_settings
+from .hardware import best_device, compute_dtype, exact_fp32
 from .inference import Network, NetworkCache, fingerprint
 from .memory import reusing_memory
 from .trainable import TrainableUNet, lay_out
@@ -13,7 +13,7 @@ __all__ = [
     "TrainableUNet",
     "best_device",
     "compute_dtype",
-    "cudnn_settings",
+    "exact_fp32",
     "fingerprint",
     "lay_out",
     "reusing_memory",

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-# Calls before the capture. They build kernels, let cuDNN choose its own, and create an optimizer's state.
+# Calls before the capture. They build kernels and create an optimizer's state.
 EAGER_CALLS = 2
 
 

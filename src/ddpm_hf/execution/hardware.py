@@ -62,13 +62,11 @@ def runs_fused(device: torch.device) -> bool:
 
 
 @contextmanager
-def cudnn_settings(dtype: torch.dtype) -> Iterator[None]:
-    """cuDNN times its kernels to choose among them, and does not round to TF32 when fp32 was asked for."""
-    cudnn = torch.backends.cudnn
-    before = cudnn.benchmark, cudnn.allow_tf32
-    cudnn.benchmark = not cudnn.deterministic
-    cudnn.allow_tf32 = dtype != torch.float32
+def exact_fp32(dtype: torch.dtype) -> Iterator[None]:
+    """cuDNN rounds fp32 to TF32 unless it is told not to, which suits only the fp32 layers of a half-precision job."""
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = dtype != torch.float32
     try:
         yield
     finally:
-        cudnn.benchmark, cudnn.allow_tf32 = before
+        torch.backends.cudnn.allow_tf32 = before

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..transfer import send
 from .graphs import Graph
-from .hardware import cudnn_settings, runs_fused, runs_on_onednn
+from .hardware import exact_fp32, runs_fused, runs_on_onednn
 from .mode import Mode
 from .rewrite import RewrittenUNet
 from .support import runs_rewritten, stock_forward
@@ -56,7 +56,7 @@ class Network:
 
     @torch.no_grad()
     def __call__(self, x: Tensor, t: int | Tensor, labels: Tensor | None = None) -> Tensor:
-        with cudnn_settings(self.dtype):
+        with exact_fp32(self.dtype):
             if not self.rewritten:
                 return self._stock(x, _on_device(t, x), labels)
             with torch.autocast(x.device.type, enabled=False):

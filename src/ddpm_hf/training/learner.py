@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..classes import no_class
 from ..data.stream import PictureStream
-from ..execution import TrainableUNet, cudnn_settings, lay_out
+from ..execution import TrainableUNet, exact_fp32, lay_out
 from ..objectives import Objective, stable_target
 from ..pipeline import DDPMPipeline
 from ..seeds import Purpose, addressed_generator, addressed_seed
@@ -84,7 +84,7 @@ class Learner:
             inputs = (x0, t, rows, *self._current_peers(step))
             self._seed(addressed_seed(Purpose.NOISE, seed, step, slot))
             syncing = nullcontext() if index == passes - 1 else self.accelerator.no_sync(self.model)
-            with syncing, cudnn_settings(self.dtype):
+            with syncing, exact_fp32(self.dtype):
                 total += self.graphed.backward(self._backward, *inputs) if self.graphed else self._backward(*inputs)
         rate, decay = self.rates.at(step, progress), self.decays.at(step)
         grad_norm = (self.graphed or self.updater).step(rate, decay)
