@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 
 # Set before the libraries read it. Downloaded models stay in the user's cache; all else is thrown away.
@@ -10,6 +11,8 @@ os.environ.pop("HF_TOKEN", None)
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
+from huggingface_hub import constants, hf_api  # noqa: E402
+from loopback_hub import TOKEN, LoopbackHub  # noqa: E402
 from support import make_pipeline, quick_config, write_pictures  # noqa: E402
 
 from ddpm_hf import DDPMPipeline, train  # noqa: E402
@@ -47,3 +50,23 @@ def finished_run(pictures, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     train(quick_config(pictures, folder, checkpointing_steps=3))
     return folder
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with LoopbackHub(tmp_path / "hub-home") as hub:
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", hub.env["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield hub
+        hub.shutdown()

@@ -9,12 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
 TOKEN = "hf_loopbackOnlyToken"
+LICENCES = ["mit", "apache-2.0", "cc-by-4.0"]
 
 
 class LoopbackHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.private, self.blobs, self.refuses_commits = {}, {}, {}, False
+        self.read_only = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "HF_ENDPOINT": self.url,
@@ -57,10 +59,16 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             asked = json.loads(body)
             repo = f"{asked.get('organization') or 'me'}/{asked['name']}"
+            if repo in hub.read_only:
+                return self.reply({"error": "No rights in this namespace"}, 403)
             status = 409 if repo in hub.files else 200
             hub.files.setdefault(repo, {})
             hub.private.setdefault(repo, bool(asked.get("private") or asked.get("visibility") == "private"))
             return self.reply({"url": f"{hub.url}/{repo}"}, status)
+        if path == "/api/validate-yaml":
+            licence = re.search(r"(?m)^license: (\S*)", json.loads(body)["content"])
+            if licence and licence[1] not in LICENCES:
+                return self.reply({"errors": [{"message": f'"license" must be one of {LICENCES}'}]}, 400)
         if "/preupload/" in path:
             files = [
                 {
@@ -86,7 +94,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Storage quota exceeded"}, 403)
         for line in map(json.loads, body.splitlines()):
             value = line["value"]
-            if line["key"] != "header":
+            if line["key"] == "deletedFile":
+                del hub.files[repo][value["path"]]
+            elif line["key"] != "header":
                 content = hub.blobs[value["oid"]] if line["key"] == "lfsFile" else base64.b64decode(value["content"])
                 hub.files[repo][value["path"]] = content
         return self.reply(
@@ -99,6 +109,8 @@ class Handler(BaseHTTPRequestHandler):
         if not match or match[1] not in hub.files:
             return self.reply({"error": "Not found"}, 404, {"X-Error-Code": "RepoNotFound"})
         repo, action, name = match.groups()
+        if self.path.endswith("/auth-check/write") and repo in hub.read_only:
+            return self.reply({"error": "This token may only read"}, 403)
         files, revision = hub.files[repo], hub.revision(repo)
         digests = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
         if action == "tree":

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from ddpm_hf import DDPMPipeline, DDPMScheduler, TrainConfig, create_unet
 from ddpm_hf.classes import with_classes
 from ddpm_hf.cli import main
+from ddpm_hf.training.learner import Learner
 
 ROOT = Path(__file__).parent.parent
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
@@ -65,6 +66,26 @@ def quick_flags(pictures, output_dir, **options):
     config, default = quick_config(pictures, output_dir, **options), TrainConfig(train_data_dir="")
     changed = {name: value for name, value in vars(config).items() if value != getattr(default, name)}
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in changed.items()]
+
+
+def at_step(monkeypatch, step, action):
+    """Call `action` just before that step."""
+    original = Learner.step
+
+    def watched(self, number, *rest):
+        if number == step:
+            action()
+        return original(self, number, *rest)
+
+    monkeypatch.setattr(Learner, "step", watched)
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def steps_of(model):
+    return json.loads((model / "unet/config.json").read_text())["_ddpm_hf"]["training"]["steps"]
 
 
 def whole_state(run, step):

@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 
+import datasets
 import diffusers
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from huggingface_hub import ModelCard
 from PIL import Image
 from support import cli, make_pipeline, refusal, seeded, two_processes, write_pictures
 
-from ddpm_hf import EvaluationConfig, evaluate
+from ddpm_hf import EvaluationConfig, InputError, evaluate
 from ddpm_hf.evaluation import features, statistics
+from ddpm_hf.evaluation.quality import find_caveats
 
 A, B = torch.randn(60, 5, generator=seeded()), torch.randn(40, 5, generator=seeded(1)) * 1.5 + 0.5
 
@@ -173,3 +175,42 @@ def test_mismatches_and_missing_extras_give_one_line(finished_run, pictures, tmp
         ([pictures, pictures], "bpd needs a model"),
     ]:
         assert cause in refusal(capsys, "evaluate", *words)
+
+
+def test_a_conditional_model_is_never_scored_unconditionally_unsaid(pictures, small_dino, tmp_path):
+    def score(names, data):
+        options = {"metrics": "fd_dinov2", "num_images": 4, "num_inference_steps": 2, "dinov2_model": small_dino}
+        return evaluate(make_pipeline(names), EvaluationConfig(dataset_name=data, **options))["fd_dinov2"]
+
+    with pytest.raises(InputError, match="class 'dog', which the model does not know"):
+        score(["cat", "bird"], pictures)
+    assert score(["cat", "dog"], pictures / "cat")["classes"].startswith("none")
+    columns = {"image": [Image.new("RGB", (8, 8), "red")] * 4, "kind": ["cat", "dog"] * 2, "size": [1, 1, 2, 2]}
+    datasets.Dataset.from_dict(columns).to_parquet(tmp_path / "two.parquet")
+    with pytest.raises(InputError, match="--label_column"):
+        score(["cat", "dog"], tmp_path / "two.parquet")
+
+
+def test_nearest_spares_a_picture_of_that_name_and_survives_one_that_cannot_be_written(pictures, small_dino, tmp_path):
+    (tmp_path / "nearest.png").write_text("mine")
+    for folder, sheet in ((tmp_path, str(tmp_path / "nearest-2.png")), (tmp_path / "nearest.png", None)):
+        config = EvaluationConfig(
+            train_data_dir=pictures / "cat", metrics="nearest", dinov2_model=small_dino, output_dir=folder
+        )
+        score = evaluate(pictures / "dog", config)["nearest"]
+        assert score["sheet"] == sheet and score["value"] > 0 and (tmp_path / "nearest.png").read_text() == "mine"
+
+
+def test_only_a_published_protocol_is_called_comparable(small_dino, monkeypatch):
+    monkeypatch.setattr(features, "PUBLISHED_DINO", small_dino)
+    exact, rounded = (
+        features.dinov2(small_dino, torch.device("cpu"), dtype) for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert not find_caveats("fd_dinov2", exact, 50_000)
+    for case in (
+        ("fd_dinov2", rounded, 50_000),
+        ("fd_dinov2", exact, 49_999),
+        ("precision", exact, 50_000),
+        ("recall", exact, 50_000),
+    ):
+        assert len(find_caveats(*case)) == 1

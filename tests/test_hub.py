@@ -2,12 +2,12 @@ import re
 import shutil
 
 import pytest
-from huggingface_hub import ModelCard, constants
-from loopback_hub import TOKEN, LoopbackHub
+from huggingface_hub import ModelCard
+from loopback_hub import TOKEN
 from support import WEIGHTS, cli, make_pipeline, python, quick_config, quick_flags, refusal, write_pictures
 
 from ddpm_hf import train
-from ddpm_hf.hub.card import render_card
+from ddpm_hf.hub.card import SavedModel, render_card
 
 PUBLISHED = {
     "README.md",
@@ -30,16 +30,6 @@ logging.getLogger("diffusers").addHandler(Strict(logging.WARNING))
 
 def snippet_of(card):
     return re.search(r"```python\n(.*?)```", card, re.S)[1]
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with LoopbackHub(tmp_path / "hub-home") as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        yield hub
-        hub.shutdown()
 
 
 def test_a_pushed_model_opens_in_stock_diffusers_from_a_repo_id_and_a_folder(hub, pictures, tmp_path):
@@ -95,11 +85,13 @@ def test_a_failed_push_keeps_the_model_and_says_how_to_retry(hub, pictures, tmp_
     )
 
 
-@pytest.mark.parametrize("options", [{"classes": ["cat", "dog"]}, {"prediction_type": "mu"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"classes": ["cat", "dog"]}, {"classes": ["1", "2"]}, {"prediction_type": "mu"}], ids=str
+)
 def test_the_card_of_a_model_that_stock_cannot_sample_says_so_and_works(options, tmp_path, monkeypatch):
     pipe = make_pipeline(**options)
     pipe.save_pretrained(tmp_path)
-    card = render_card(pipe, "title", None)
+    card = str(render_card(SavedModel.read(tmp_path)))
     monkeypatch.chdir(tmp_path)
     exec(snippet_of(card), {})
     assert "cannot sample it" in card and (tmp_path / "sample.png").exists()

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ROOT, make_pipeline, python, random_pixels, seeded
+from support import ROOT, make_pipeline, python, quick_config, random_pixels, seeded
 
-from ddpm_hf import DDPMPipeline, DDPMScheduler, InputError
+from ddpm_hf import DDPMPipeline, DDPMScheduler, EvaluationConfig, InputError, evaluate, load_pipeline, train
+from ddpm_hf.classes import label_rows
 from ddpm_hf.errors import RunError
+from ddpm_hf.notes import write_note
 
 EXACT = {"output_type": "np", "precision": "fp32"}
 
@@ -228,3 +230,56 @@ class TestEditing:
             assert pipe(num_inference_steps=1, image=large, mask_image=Image.new("L", size)).images[0].size == (8, 8)
         with pytest.raises(InputError, match="mask_image is 5x6"):
             pipe(image=large, mask_image=Image.new("L", (6, 5)))
+
+
+class TestClassLabels:
+    def row(self, names, label):
+        return int(label_rows(make_pipeline(names).unet, label, 1))
+
+    @pytest.mark.parametrize(
+        ("names", "number", "row"),
+        [(["1", "2", "3"], 1, 0), (["0", "1", "10", "2"], 2, 3), (["007", "008"], 8, 1), (["cat", "dog"], 1, 1)],
+    )
+    def test_a_number_and_its_text_are_one_class(self, names, number, row):
+        assert self.row(names, number) == self.row(names, str(number)) == self.row(names, torch.tensor(number)) == row
+
+    @pytest.mark.parametrize(
+        ("names", "label"), [(["1", "2", "3"], 0), (["crane", "crane"], "crane"), (["01", "001"], 1)]
+    )
+    def test_what_is_ambiguous_is_refused(self, names, label):
+        with pytest.raises(InputError, match="ambiguous|named by numbers"):
+            self.row(names, label)
+
+    def test_names_match_across_unicode_forms(self):
+        assert self.row(["a", "caf\u00e9"], "cafe\u0301") == self.row(["a", "cafe\u0301"], "caf\u00e9") == 1
+
+    @pytest.mark.parametrize("is_recorded", [True, False])
+    def test_a_row_that_never_trained_is_not_used(self, is_recorded, pictures, tmp_path):
+        train(quick_config(pictures, tmp_path, class_conditional=True, label_dropout=0.0))
+        pipe = load_pipeline(tmp_path)
+        if not is_recorded:
+            write_note(pipe.unet, "no_class_trained", None)
+        with pytest.raises(InputError, match="--label_dropout"):
+            pipe(class_labels="cat", guidance_scale=2)
+        with pytest.raises(InputError, match="needs class_labels"):
+            pipe(num_inference_steps=2)
+        score = evaluate(pipe, EvaluationConfig(train_data_dir=pictures, num_images=2))["bpd"]
+        given = pipe.bits_per_dim([pictures / "cat/000.png", pictures / "dog/009.png"], class_labels=["cat", "dog"])
+        assert score["conditional"] and score["value"] == pytest.approx(given.bpd, rel=1e-4)
+
+
+def test_a_barely_trained_epsilon_model_gives_no_confetti(tmp_path):
+    for shade in (90, 160):
+        Image.new("RGB", (8, 8), (shade,) * 3).save(tmp_path / f"{shade}.png")
+    train(quick_config(tmp_path, tmp_path / "run", prediction_type="epsilon", max_train_steps=30))
+    images = load_pipeline(tmp_path / "run")(8, seeded(), 20, "np").images
+    assert ((images == 0) | (images == 1)).mean() < 0.02
+
+
+def test_weights_that_are_not_finite_are_refused(pipe, pictures, tmp_path):
+    pipe.unet.conv_out.bias.data[0] = torch.nan
+    pipe.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="not finite"):
+        load_pipeline(tmp_path)
+    with pytest.raises(RunError, match="not finite"):
+        evaluate(pipe, EvaluationConfig(train_data_dir=pictures, num_images=1))

@@ -13,6 +13,7 @@ from support import (
     ROOT,
     WEIGHTS,
     assert_identical,
+    at_step,
     cli,
     quick_config,
     quick_flags,
@@ -24,27 +25,13 @@ from support import (
 
 from ddpm_hf import InputError, load_pipeline, train
 from ddpm_hf.errors import RunError
-from ddpm_hf.training import checkpoints, learner, run_folder
+from ddpm_hf.runs import run_folder
+from ddpm_hf.runs.checkpoints import newest_whole
+from ddpm_hf.training import learner
 from ddpm_hf.training.interrupts import Interrupted
 
 SCRIPT = ROOT / "examples/train.py"
 LATEST = {"resume_from_checkpoint": "latest"}
-
-
-@pytest.fixture
-def run(finished_run, tmp_path):
-    return shutil.copytree(finished_run, tmp_path / "run")
-
-
-def at_step(monkeypatch, step, action):
-    original = learner.Learner.step
-
-    def watched(self, number, *rest):
-        if number == step:
-            action()
-        return original(self, number, *rest)
-
-    monkeypatch.setattr(learner.Learner, "step", watched)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +81,7 @@ def test_latest_passes_over_a_damaged_checkpoint(name, run, finished_run, pictur
     content = bytearray((run / "checkpoint-6" / name).read_bytes())
     content[len(content) // 2] ^= 1
     (run / "checkpoint-6" / name).write_bytes(content)
-    assert run_folder.find_checkpoint(quick_config(pictures, run, **LATEST)).name == "checkpoint-3"
+    assert newest_whole(run).name == "checkpoint-3"
     train(quick_config(pictures, run, **LATEST))
     assert_identical(whole_state(run, 6), whole_state(finished_run, 6))
 
@@ -105,9 +92,9 @@ def test_a_limit_of_one_survives_damage_and_a_full_disk(finished_run, pictures, 
 
     config = quick_config(pictures, tmp_path, checkpointing_steps=1, checkpoints_total_limit=1, **LATEST)
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        write = checkpoints.write_state
+        write = run_folder.write_state
         patch.setattr(
-            checkpoints, "write_state", lambda folder, state: (fill_disk if state["step"] > 3 else write)(folder, state)
+            run_folder, "write_state", lambda folder, state: (fill_disk if state["step"] > 3 else write)(folder, state)
         )
         train(config)
     assert [path.name for path in tmp_path.glob("*checkpoint-*")] == ["checkpoint-3"]
@@ -141,12 +128,9 @@ def test_a_bad_step_reaches_nothing_and_many_stop_the_run(pictures, tmp_path, mo
         learner.Learner, "_loss", lambda self, *inputs: loss(self, *inputs) * (torch.nan if now[-1] in bad else 1)
     )
     for steps in (3, 4):
-        train(quick_config(pictures, tmp_path, max_train_steps=steps, **LATEST))
+        train(quick_config(pictures, tmp_path, max_train_steps=steps, adam_weight_decay=0.1, **LATEST))
     before, after = whole_state(tmp_path, 3), whole_state(tmp_path, 4)
-    assert all(value.isfinite().all() for value in after.values())
-    assert all(
-        torch.equal(value, after[name]) for name, value in before.items() if name.startswith(("weights", "exp_avg"))
-    )
+    assert_identical(after, before | {"bad_streak": torch.tensor(1.0)})
     bad.update(range(1000))
     with pytest.raises(RunError, match="--learning_rate"):
         train(quick_config(pictures, tmp_path, max_train_steps=1000, checkpointing_steps=1, **LATEST))
@@ -167,10 +151,8 @@ def test_an_occupied_folder_is_refused_and_overwriting_spares_other_files(run, p
         train(quick_config(pictures, run))
     with pytest.raises(InputError, match="does not exist"):
         train(quick_config(tmp_path / "typo", run, overwrite_output_dir=True))
-    held = run_folder.lock(run)
-    with pytest.raises(InputError, match="in use"):
+    with run_folder.RunFolder(run), pytest.raises(InputError, match="in use"):
         train(quick_config(pictures, run, overwrite_output_dir=True))
-    held.release()
     assert (run / "checkpoint-6").exists()
     train(quick_config(pictures, run, max_train_steps=1, overwrite_output_dir=True))
     assert {path.name for path in run.glob("checkpoint-*")} == {"checkpoint-1", "checkpoint-99"}

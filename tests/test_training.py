@@ -58,18 +58,18 @@ def test_paper_recipe_is_a_plain_loop_with_the_papers_numbers(pictures, tmp_path
     monkeypatch.setattr(learner.Learner, "_loss", recording)
     train(quick_config(pictures, tmp_path, recipe="paper", mixed_precision="no", lr_warmup_steps=4))
     unet, scheduler = start[0], diffusers.DDPMScheduler()
-    average, adam = copy.deepcopy(unet.state_dict()), torch.optim.Adam(unet.parameters())
+    average, adam = dict.fromkeys(unet.state_dict(), 0), torch.optim.Adam(unet.parameters())
     for step, (x0, t, noise) in enumerate(draws, 1):
         adam.param_groups[0]["lr"] = 2e-4 * min(1, step / 4)
         adam.zero_grad()
         (unet(scheduler.add_noise(x0, noise, t), t).sample - noise).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
         adam.step()
-        average = {name: 0.9999 * average[name] + 0.0001 * value for name, value in unet.state_dict().items()}
+        average = {name: 0.9999 * average[name] + 0.0001 * value.double() for name, value in unet.state_dict().items()}
     state = whole_state(tmp_path, 6)
     for name, value in unet.state_dict().items():
         assert (state[f"weights/{name}"] - value).abs().mean() < 2e-6, name
-        torch.testing.assert_close(state[name], average[name], atol=1e-6, rtol=0)
+        assert (state[name] - average[name] / (1 - 0.9999**6)).abs().mean() < 2e-6, name
 
 
 def test_paper_recipes_defaults(pictures, tmp_path):
@@ -125,6 +125,18 @@ def test_the_average_weights_steps_by_a_power_of_their_number(exponent):
     for step in range(1, 1001):
         average += (1 - EmaSchedule(0.9999, exponent).at(step)) * (step - average)
     assert average == pytest.approx(1000 * (exponent + 1) / (exponent + 2), abs=1)
+
+
+def test_the_papers_average_has_no_share_of_the_start_and_ends_at_its_decay():
+    decays = EmaSchedule(0.9999, None)
+    assert decays.at(1) == pytest.approx(0, abs=1e-9) and decays.at(800_000) == 0.9999
+    assert EmaSchedule(0.9999, None, keeps_start=True).at(1) == 0.9999 and EmaSchedule(0, None).at(5) == 0
+
+
+@pytest.mark.parametrize("warmup", [20, 1000, 5000])
+def test_the_rate_never_jumps(warmup):
+    rates = torch.tensor([RateSchedule(1.0, "inverse_sqrt", warmup).at(step, 0) for step in range(warmup, 20_001)])
+    assert rates.diff().abs().max() < 1e-3 and rates[-1] == pytest.approx((max(1000, warmup) / 20_000) ** 0.5)
 
 
 def test_muon_moves_a_kernel_along_its_gradients_orthogonal_factor():
@@ -184,7 +196,7 @@ class TestFineTuning:
         assert torch.equal(tuned.scheduler.betas, base.scheduler.betas) and tuned.diffusion.prediction_type == "epsilon"
         assert 0 < (tuned.unet.conv_in.weight - base.unet.conv_in.weight).abs().max() < 0.01
         card = (tmp_path / "run/README.md").read_text()
-        assert "| Fine-tuned from | base |" in card and str(tmp_path) not in card
+        assert "| Fine-tuned from | a local model |" in card and str(tmp_path) not in card
 
     def test_an_unconditional_model_gains_classes_unchanged(self, pipe, pictures, tmp_path):
         tuned = self.tuned(pipe, pictures, tmp_path, class_conditional=True, learning_rate=0.0)

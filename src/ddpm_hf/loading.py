@@ -7,11 +7,12 @@ from typing import Any
 
 from diffusers.utils import logging as diffusers_logging
 
-from .checkpoint_folders import STATE_JSON, check_whole, exported_step, newest_whole
 from .errors import InputError, first_line
 from .execution import best_device
 from .pipeline import DDPMPipeline
-from .storage import RUN_MARKER
+from .runs.checkpoints import check_whole
+from .runs.model_folder import ModelFolder
+from .runs.names import INDEX, RUN_MARKER, STATE_JSON
 
 logger = logging.getLogger(__name__)
 
@@ -19,20 +20,20 @@ logger = logging.getLogger(__name__)
 def is_picture_folder(model: str | os.PathLike) -> bool:
     """A folder that is neither a model nor a run."""
     folder = Path(model).expanduser()
-    return folder.is_dir() and not any((folder / name).exists() for name in ("model_index.json", RUN_MARKER, "unet"))
+    return folder.is_dir() and not any((folder / name).exists() for name in (INDEX, RUN_MARKER, "unet"))
 
 
 def resolve_model(model: str | os.PathLike) -> str:
-    """The folder or Hub id to load. A run that was cut short resolves to its newest whole checkpoint."""
+    """The folder or Hub id to load."""
     name, folder = str(model), Path(model).expanduser()
     if not folder.is_dir():
         if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise InputError(f"the model folder {name} does not exist")
         return name
-    if (folder / RUN_MARKER).exists() and (checkpoint := newest_whole(folder, after=exported_step(folder))):
+    if (checkpoint := ModelFolder(folder).model_location) != folder:
         logger.info("Using %s, the newest state of this run", checkpoint)
         return str(checkpoint)
-    if not (folder / "model_index.json").exists():
+    if not (folder / INDEX).exists():
         raise InputError(f"{name} holds no model (no model_index.json) and no checkpoint")
     if (folder / STATE_JSON).exists():
         check_whole(folder, model_only=True)
@@ -51,11 +52,13 @@ def load_resolved(location: str, cache_dir: str | os.PathLike | None = None, dev
     shows_bars = diffusers_logging.is_progress_bar_enabled()
     diffusers_logging.disable_progress_bar()  # loading two parts needs none
     try:
-        pipeline = DDPMPipeline.from_pretrained(location, cache_dir=cache_dir)
+        pipeline = DDPMPipeline.from_pretrained(location, cache_dir=cache_dir and os.path.expanduser(cache_dir))
     except Exception as error:  # diffusers, the Hub client and safetensors share no base class
         where = "" if os.path.isdir(location) else " (it is no local folder, so it was looked for on the Hub)"
         raise InputError(f"cannot load the model {location}{where}: {first_line(error)}") from error
     finally:
         if shows_bars:
             diffusers_logging.enable_progress_bar()
+    if not all(parameter.isfinite().all() for parameter in pipeline.unet.parameters()):
+        raise InputError(f"the weights of {location} are not finite (NaN or inf); use an earlier checkpoint")
     return pipeline.to(device or best_device())

@@ -1,7 +1,6 @@
 """Line plots, through the optional matplotlib."""
 
 import io
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from PIL import Image
 
 from .errors import InputError, require_extra
-from .storage import LOG_FILE
+from .runs.log import read_log
+from .runs.names import LOG
 
 
 def new_figure(panels: int = 1) -> tuple[Any, Any]:
@@ -39,10 +39,10 @@ def rate_distortion(table: Sequence[dict[str, float]]) -> Image.Image:
 
 
 def loss(run_folder: Path) -> Image.Image:
-    if not (run_folder / LOG_FILE).is_file():
-        raise InputError(f"{run_folder} has no {LOG_FILE}; name the --output_dir of a training run")
-    # A line still being written has no newline yet.
-    records = [json.loads(line) for line in (run_folder / LOG_FILE).read_text().split("\n")[:-1]]
+    log = run_folder.expanduser() / LOG
+    if not log.is_file():
+        raise InputError(f"{run_folder} has no {LOG}; name the --output_dir of a training run")
+    records = [record for _, record in read_log(log)]
     figure, panels = new_figure(2)
     for axes, key, title in zip(
         panels, ("loss", "held_out_loss"), ("Training loss", "Held-out error in ε, EMA weights")

@@ -8,11 +8,13 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from typing import TextIO
 
 from .. import __version__
 from ..errors import InputError, RunError, first_line
+from ..exits import forgiving_output
 from . import demo, evaluate, figure, inspect, push, sample, train, tune
-from .arguments import Parser
+from .arguments import Parser, Report
 
 COMMANDS = (demo, inspect, train, sample, evaluate, tune, figure, push)
 
@@ -47,6 +49,17 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    with forgiving_output():
+        outcome = _run(args)
+    code, report = (outcome, None) if isinstance(outcome, int) else (0, outcome)
+    text = "" if report is None else (json.dumps(report.data) if args.json else "\n".join(report.lines)) + "\n"
+    is_printed = _finish(sys.stdout, text)
+    _finish(sys.stderr, "" if is_printed else "ddpm-hf: cannot write the result to stdout\n")
+    return code if is_printed or report is None or report.is_on_disk else 1
+
+
+def _run(args: argparse.Namespace) -> Report | int:
+    """The report to print, or else the exit code."""
     speaks = os.environ.get("RANK", "0") == "0"
     logger, handler = logging.getLogger("ddpm_hf"), logging.StreamHandler()
     logger.addHandler(handler)
@@ -62,6 +75,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(handler)
-    if speaks:
-        print(json.dumps(report.data) if args.json else "\n".join(report.lines))
-    return 0
+    return report if speaks else 0
+
+
+def _finish(stream: TextIO, text: str) -> bool:
+    """Returns whether it could be written. What cannot is dropped, or Python would fail on it again as it exits."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True

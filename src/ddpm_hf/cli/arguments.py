@@ -1,8 +1,10 @@
 """What the commands share: flags from a config class, and the shape of a result."""
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar, get_args
 
 from ..errors import InputError
@@ -14,6 +16,7 @@ MODEL_HELP = "a Hub id, a model folder, a run folder or one of its checkpoints"
 class Report(NamedTuple):
     data: dict[str, Any]
     lines: list[str]
+    is_on_disk: bool = False  # so the command has succeeded even if this cannot be printed
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,14 +33,19 @@ def at_least(lowest: int) -> Callable[[str], int]:
     return whole_number
 
 
+def path(text: str) -> Path:
+    """A shell leaves `~` alone after `--flag=`."""
+    return Path(os.path.expanduser(text))
+
+
 def add_config(parser: argparse.ArgumentParser, config: type) -> None:
     group: Any = parser
     for spec in fields(config):
         about, kinds = spec.metadata, get_args(spec.type) or (spec.type,)
         if about["group"]:
             group = parser.add_argument_group(about["group"])
-        shows_default = spec.default is not None and spec.default is not False
-        text = about["help"].replace("%", "%%") + (" (default: %(default)s)" if shows_default else "")
+        shows_default = about["default"] is not None and about["default"] is not False
+        text = about["help"].replace("%", "%%") + (f" (default: {about['default']})" if shows_default else "")
         if bool in kinds:
             how: dict[str, Any] = {"action": "store_true" if spec.default is False else argparse.BooleanOptionalAction}
         else:

@@ -1,13 +1,15 @@
 """Score a model, or a folder of samples, against data."""
 
 import argparse
+import logging
 import os
-from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, RunError
 from ..evaluation.config import EvaluationConfig
 from .arguments import MODEL_HELP, Report, add_config, add_data_shorthand, read_config
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,23 +22,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     config = read_config(args, EvaluationConfig)
     from ..evaluation.scores import evaluate
-    from ..hub.card import add_score, card_path
     from ..loading import resolve_model
+    from ..runs.model_folder import ModelFolder
 
-    card = card_path(Path(resolve_model(args.model))) if args.write_card else None
-    if card and not card.is_file():
-        raise InputError(f"--write_card needs a finished local model with its card, and there is no {card}")
-    scores = evaluate(args.model, config)
-    if card and os.environ.get("RANK", "0") == "0":
-        for name, score in scores.items():
-            add_score(card, score["data"], score["split"], name, f"{name} ({_method(score)})", round(score["value"], 5))
+    if not args.write_card or os.environ.get("RANK", "0") != "0":
+        return _report(evaluate(args.model, config))
+    folder = ModelFolder(resolve_model(args.model))
+    if folder.card_name is None:
+        raise InputError(f"--write_card needs a local model with its card, and {folder.root} has none")
+    from ..hub.card_text import CardText
+
+    with folder:  # so that no run changes the model between its scores and its card
+        name = str(folder.card_name)
+        CardText.read(folder.root / name)
+        report = _report(evaluate(args.model, config))
+        try:
+            _write_scores(folder, name, report.data)
+        except OSError as error:
+            logger.warning("%s", "\n".join(report.lines))
+            raise RunError(f"cannot write the card, which is unchanged; the scores are above: {error}") from error
+    return report
+
+
+def _write_scores(folder: Any, name: str, scores: dict[str, dict[str, Any]]) -> None:
+    from ..hub.card import with_score
+    from ..hub.card_text import CardText
+
+    card = CardText.read(folder.root / name)
+    for metric, score in scores.items():
+        local_name = f"local pictures {score['data_digest'][:8]}"
+        data = {
+            "type": score["dataset_id"] or "local",
+            "name": score["dataset_id"] or local_name,
+            "split": score["split"],
+        }
+        card = with_score(card, data, metric, _method(score), round(score["value"], 5))
+    with folder.staging() as staging:
+        (staging / name).write_bytes(card.encode())
+        folder.commit(staging, merged=[name])
+
+
+def _report(scores: dict[str, dict[str, Any]]) -> Report:
     return Report(scores, [line for name, score in scores.items() for line in _lines(name, score)])
 
 
 def _method(score: dict[str, Any]) -> str:
     if "feature_network" not in score:
-        return f"{score['count']:,} pictures, {'exact sum' if score['exact'] else 'estimate'}"
+        given = ", given their classes" if score["conditional"] else ""
+        return f"{score['count']:,} pictures{given}, {'exact sum' if score['exact'] else 'estimate'}"
     drawn = f", {score['steps']} {score['sampler']} steps" if "sampler" in score else ""
+    drawn += f", classes: {score['classes']}" if "classes" in score else ""
     caveat = "" if score["comparable"] else "; not comparable with published scores"
     return f"{score['count']:,} samples{drawn}, {score['real_count']:,} real, {score['feature_network']}{caveat}"
 
@@ -46,4 +81,4 @@ def _lines(name: str, score: dict[str, Any]) -> list[str]:
     lines = [f"{name}: {score['value']:.5g}{error} on {score['data']} {score['split']} ({_method(score)})"]
     if name == "bpd":
         lines.append(f"  rate {score['rate']:.3f} (of which L_T {score['prior']:.1e}) + decoder {score['decoder']:.3f}")
-    return lines + ([f"  see {score['sheet']}"] if "sheet" in score else [])
+    return lines + ([f"  see {score['sheet']}"] if score.get("sheet") else [])

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..data.config import DataConfig
 from ..errors import InputError, require_extra
-from .arguments import MODEL_HELP, Report, add_config, at_least, read_config
+from .arguments import MODEL_HELP, Report, add_config, at_least, path, read_config
 
 # Each figure, and how many pictures it needs.
 KINDS = {"forward": 1, "progressive": 0, "latents": 0, "interpolate": 2, "loss": 0, "rate-distortion": 0}
@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kind", choices=KINDS, help="progressive also writes a GIF; rate-distortion needs data")
     add("model", metavar="MODEL", help=f"{MODEL_HELP}; for loss, a run folder")
-    add("--output", type=Path, help="default: KIND.png")
-    add("--overwrite", action="store_true", help="replace that file")
-    add("--image", type=Path, nargs="+", default=[], help="one picture for forward, two for interpolate")
+    add("--output", type=path, help="default: KIND.png")
+    add("--overwrite", action="store_true", help="replace that file; one that we did not write is set aside")
+    add("--image", type=path, nargs="+", default=[], help="one picture for forward, two for interpolate")
     add("--t", type=at_least(1), nargs="+", help="where latents branch, or where interpolate mixes")
     add("--num_images", type=at_least(1), help="samples or branches (default: 4), or pictures to score (64)")
     add("--num_inference_steps", type=at_least(1), help="default: the whole chain")
@@ -31,12 +31,19 @@ def run(args: argparse.Namespace) -> Report:
     files = [output, output.with_suffix(".gif")] if args.kind == "progressive" else [output]
     if output.suffix.lower() not in (".png", ".jpg", ".webp"):
         raise InputError(f"--output must end in .png, .jpg or .webp; got {output}")
-    if not args.overwrite and (taken := [str(file) for file in files if file.exists()]):
-        raise InputError(f"{' and '.join(taken)} would be replaced; choose another --output or pass --overwrite")
     if len(args.image) != KINDS[args.kind]:
         raise InputError(f"{args.kind} takes {KINDS[args.kind]} pictures with --image; got {len(args.image)}")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    (_plot(args) if args.kind in ("loss", "rate-distortion") else _sheet(args, files[-1])).save(output)
+    from ..runs.output_folder import OutputFolder
+
+    with OutputFolder(output.parent, "sheets") as folder, folder.staging() as staging:
+        folder.protect(args.image)
+        if any(folder.is_input(file.name) for file in files):
+            raise InputError(f"{output} would replace the picture that it is made from; choose another --output")
+        if not args.overwrite and (taken := [str(file) for file in files if folder.exists(file.name)]):
+            raise InputError(f"{' and '.join(taken)} would be replaced; choose another --output or pass --overwrite")
+        is_plot = args.kind in ("loss", "rate-distortion")
+        (_plot(args) if is_plot else _sheet(args, staging / files[-1].name)).save(staging / output.name)
+        folder.commit(staging)
     return Report({"files": list(map(str, files))}, [f"Wrote {file}" for file in files])
 
 

@@ -1,42 +1,44 @@
 """Show the data as training will see it."""
 
 import argparse
-from pathlib import Path
+from contextlib import nullcontext
 
 from ..data.config import DataConfig
-from .arguments import Report, add_config, add_data_shorthand, at_least, read_config
-from .sheets import GRID, PictureFolder
+from ..runs.names import GRID
+from .arguments import Report, add_config, add_data_shorthand, at_least, path, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_shorthand(parser)
     add_config(parser, DataConfig)
-    parser.add_argument("--output_dir", type=Path, help=f"write the first pictures here, numbered, with {GRID}")
+    parser.add_argument("--output_dir", type=path, help=f"write the first pictures here, numbered, with {GRID}")
     parser.add_argument("--num_images", type=at_least(1), default=64, help="how many (default: %(default)s)")
     parser.add_argument("--overwrite_output_dir", action="store_true", help="replace earlier pictures there")
 
 
 def run(args: argparse.Namespace) -> Report:
     config = read_config(args, DataConfig)
-    folder = args.output_dir and PictureFolder(args.output_dir, args.overwrite_output_dir)
     import numpy as np
 
     from ..data.cache import choose_size, prepare
     from ..data.report import class_counts, describe
     from ..data.sources import open_source
     from ..images import grid, to_pil
+    from ..runs.pictures import PictureFolder
     from ..storage import cache_root
 
     source = open_source(config)
-    pictures = prepare(source, config, choose_size(source, config), config.channels)
-    shown = np.arange(min(args.num_images, len(pictures)))
-    if folder:
-        for start in shown[::64]:
-            folder.add(to_pil(pictures.batch(shown[start : start + 64])))
-        sheet = folder.finish()
-    else:
-        sheet = cache_root(config.cache_dir) / f"inspect-{pictures.digest[:8]}.png"
-        grid(to_pil(pictures.batch(shown[:100]))).save(sheet)
+    with PictureFolder(args.output_dir) if args.output_dir else nullcontext() as folder:
+        if folder:
+            folder.protect(source.files())
+            folder.check_room(min(args.num_images, len(source)), args.overwrite_output_dir)
+        pictures = prepare(source, config, choose_size(source, config), config.channels)
+        shown = np.arange(min(args.num_images, len(pictures)))
+        if folder:
+            sheet = folder.write_all(to_pil(pictures.batch(shown[start : start + 64])) for start in shown[::64])
+        else:
+            sheet = cache_root(config.cache_dir) / f"inspect-{pictures.digest[:8]}.png"
+            grid(to_pil(pictures.batch(shown[:100]))).save(sheet)
     data = {
         "count": len(pictures),
         "size": pictures.size,

@@ -1,18 +1,18 @@
 """Draw pictures from a model, or change one with it."""
 
 import argparse
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
 from ..choices import PRECISIONS, SAMPLERS, STEPS_HELP
-from .arguments import MODEL_HELP, Report, at_least
-from .sheets import PictureFolder
+from .arguments import MODEL_HELP, Report, at_least, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("--num_images", type=at_least(1), default=16, help="default: %(default)s")
-    add("--output_dir", type=Path, default="samples", help="default: %(default)s")
+    add("--output_dir", type=path, default="samples", help="default: %(default)s")
     add("--overwrite_output_dir", action="store_true", help="replace earlier pictures there")
     add("--seed", type=at_least(0), default=0, help="with its number, fixes each picture (default: %(default)s)")
     add("--sampler", choices=SAMPLERS, default="fast", help="`ddpm` is the paper's (default: %(default)s)")
@@ -21,50 +21,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch_size", type=at_least(1), help="default: by the picture size and the hardware")
     add("--class_labels", nargs="+", metavar="CLASS", help="names or numbers, taken in turn")
     add("--guidance_scale", type=float, default=1.0, help="above 1, follow the class more closely")
-    add("--image", type=Path, help="a picture to start from")
+    add("--image", type=path, help="a picture to start from")
     add("--strength", type=float, help="0 keeps the picture and 1 ignores it (default: 0.5, or 1 with a mask)")
-    add("--mask_image", type=Path, help="white where the picture is to be repainted")
+    add("--mask_image", type=path, help="white where the picture is to be repainted")
     add("--resamples", type=at_least(1), default=4, help="RePaint's passes over each stretch (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> Report:
-    folder = PictureFolder(args.output_dir, args.overwrite_output_dir)
-    from tqdm.auto import tqdm
+    from ..runs.pictures import PictureFolder
 
-    from ..classes import label_rows
-    from ..loading import load_pipeline
+    with PictureFolder(args.output_dir) as folder:
+        folder.protect([args.image, args.mask_image])
+        folder.check_room(args.num_images, args.overwrite_output_dir)
+        from ..classes import label_rows, same_spelling
+        from ..loading import load_pipeline
 
-    pipeline = load_pipeline(args.model)
-    steps, size = (
-        args.num_inference_steps or pipeline.usual_steps(args.sampler),
-        args.batch_size or pipeline.batch_size_hint,
-    )
-    labels = args.class_labels and [
-        label
-        for given in args.class_labels
-        for label in ([given] if given in pipeline.class_names else given.split(","))
-    ]
-    if labels:
-        label_rows(pipeline.unet, labels, len(labels))  # refuse an unknown class before any picture is written
-    options = {
-        name: getattr(args, name)
-        for name in ("sampler", "precision", "guidance_scale", "image", "strength", "mask_image", "resamples")
-    }
-    pipeline.set_progress_bar_config(leave=False)
-    with tqdm(
-        total=args.num_images, desc="Sampling", unit=" pictures", leave=False, disable=args.num_images <= size
-    ) as progress:
-        for start in range(0, args.num_images, size):
-            numbers = range(start, min(start + size, args.num_images))
-            chosen = labels and [labels[number % len(labels)] for number in numbers]
-            folder.add(pipeline.sample_numbered(numbers, args.seed, steps, class_labels=chosen, **options))
-            progress.update(len(numbers))
-    sheet = folder.finish(len(labels) if labels and len(labels) > 1 else None)
+        pipeline = load_pipeline(args.model)
+        steps = args.num_inference_steps or pipeline.usual_steps(args.sampler)
+        names = set(map(same_spelling, pipeline.class_names))
+        labels = [
+            label
+            for given in args.class_labels or []
+            for label in ([given] if same_spelling(given) in names else given.split(","))
+        ]
+        if labels:
+            label_rows(pipeline.unet, labels, len(labels))  # refuse an unknown class before any picture is written
+        sheet = folder.write_all(_batches(pipeline, args, steps, labels), len(labels) if len(labels) > 1 else None)
     data = {
-        "count": folder.count,
+        "count": args.num_images,
         "output_dir": str(args.output_dir),
         "grid": str(sheet),
         "sampler": args.sampler,
         "steps": steps,
     }
-    return Report(data, [f"Wrote {folder.count:,} pictures and {sheet}"])
+    return Report(data, [f"Wrote {args.num_images:,} pictures and {sheet}"], is_on_disk=True)
+
+
+def _batches(pipeline: Any, args: argparse.Namespace, steps: int, labels: list[str]) -> Iterator[list[Any]]:
+    from tqdm.auto import tqdm
+
+    count, size = args.num_images, args.batch_size or pipeline.batch_size_hint
+    options = {
+        name: getattr(args, name)
+        for name in ("sampler", "precision", "guidance_scale", "image", "strength", "mask_image", "resamples")
+    }
+    pipeline.set_progress_bar_config(leave=False)
+    with tqdm(total=count, desc="Sampling", unit=" pictures", leave=False, disable=count <= size) as progress:
+        for start in range(0, count, size):
+            numbers = range(start, min(start + size, count))
+            chosen = [labels[number % len(labels)] for number in numbers] if labels else None
+            yield pipeline.sample_numbered(numbers, args.seed, steps, class_labels=chosen, **options)
+            progress.update(len(numbers))

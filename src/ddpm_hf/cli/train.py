@@ -28,9 +28,10 @@ def run(args: argparse.Namespace) -> Report:
     from ..training.run import train
 
     result = train(config)
-    lines = [f"Saved {result.output_dir} after {result.steps:,} steps in {timedelta(seconds=round(result.seconds))}"]
+    outcome = f"{result.output_dir} was already finished" if result.already_finished else f"Saved {result.output_dir}"
+    lines = [f"{outcome} after {result.steps:,} steps in {timedelta(seconds=round(result.seconds))}"]
     if result.held_out_loss is not None:
         lines.append(f"Held-out loss: {result.held_out_loss:.4f}")
     if result.repo_id:
         lines.append(f"Pushed to {result.repo_id}")
-    return Report(asdict(result) | {"output_dir": str(result.output_dir)}, lines)
+    return Report(asdict(result) | {"output_dir": str(result.output_dir)}, lines, is_on_disk=True)

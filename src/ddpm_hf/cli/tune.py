@@ -3,14 +3,13 @@
 import argparse
 from pathlib import Path
 
-from ..errors import InputError
-from .arguments import MODEL_HELP, Report, at_least
+from .arguments import MODEL_HELP, Report, at_least, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--output_dir", type=Path, required=True, help="a new folder for the copy")
+    add("--output_dir", type=path, required=True, help="a new folder for the copy")
     add("--overwrite_output_dir", action="store_true", help="replace the model that is there")
     add("--step_counts", type=at_least(1), nargs="+", metavar="N", help="default: 4 5 6 8 10 12 15 20")
     add("--num_images", type=at_least(4), help="trajectories: half to fit, half to check (default: 64)")
@@ -18,15 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    if args.output_dir.exists() and any(args.output_dir.iterdir()) and not args.overwrite_output_dir:
-        raise InputError(f"{args.output_dir} is not empty; choose another --output_dir or pass --overwrite_output_dir")
     from ..hub.export import export_copy
+    from ..hub.origin import Origin
     from ..loading import load_resolved, resolve_model
+    from ..runs.model_folder import ModelFolder
 
-    location = resolve_model(args.model)
-    pipeline = load_resolved(location)
-    fits = pipeline.tune(args.step_counts, args.num_images, args.seed)
-    export_copy(pipeline, Path(location), args.output_dir)
+    with ModelFolder(args.output_dir) as folder:
+        location = resolve_model(args.model)
+        is_same_model = folder.check_takes_copy_of(Path(location), args.overwrite_output_dir)
+        pipeline, origin = load_resolved(location), Origin.of(location)
+        fits = pipeline.tune(args.step_counts, args.num_images, args.seed)
+        export_copy(pipeline, origin, folder, is_same_model)
     errors = {count: {"before": fit.error_before, "after": fit.error} for count, fit in fits.items()}
     lines = [
         f"{count} steps: error {fit.error_before:.2f} -> {fit.error:.2f} grey levels" for count, fit in fits.items()

@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 
 from ..errors import InputError, first_line
 from ..images import from_pixels, open_picture, read_pixels, upright_size
-from ..storage import cache_root, new_folder
+from ..storage import cache_root, new_cache_folder
 from .config import DataConfig
 from .sources import Source
 
@@ -100,7 +100,7 @@ def prepare(source: Source, config: DataConfig, size: tuple[int, int], channels:
     """The decoded pictures, from the cache while no file has changed. `channels` None: grey if all are."""
     aspect = 1.0 if config.center_crop else RANDOM_CROP_ASPECT
     # Grey data has one cache and one digest, whether its single channel was asked for or found.
-    layout = _Layout(size, 4 if channels == 4 else 3, aspect, config.preserve_input_precision)
+    layout = _Layout(size, 4 if channels == 4 else 3, aspect, bool(config.preserve_input_precision))
     index, rows, extents = _cached(source, layout, config)
     if channels == 1 and not index["grey"]:
         layout = replace(layout, channels=1)
@@ -145,7 +145,7 @@ def _cached(source: Source, layout: _Layout, config: DataConfig) -> tuple[dict[s
     with FileLock(f"{folder}.lock"):
         stamp = source.stamp()
         if (opened := _open(folder, stamp, layout)) is None:
-            with new_folder(folder) as staging:
+            with new_cache_folder(folder) as staging:
                 index = _decode_all(source, layout, staging, config)
                 (staging / "index.json").write_text(json.dumps(index | {"stamp": stamp}))
             opened = _open(folder, stamp, layout)
@@ -196,7 +196,7 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
     return {"digest": digest.hexdigest(), "grey": grey, "damaged": damaged}
 
 
-def _check_damage(damaged: list[str], total: int, skip: bool) -> None:
+def _check_damage(damaged: list[str], total: int, skip: bool | None) -> None:
     if damaged and (not skip or len(damaged) == total):
         way_out = "No picture can be read" if skip else "Mend or remove such files, or pass --skip_damaged"
         raise InputError(f"cannot read {'; '.join(damaged[:5])}. {way_out}")

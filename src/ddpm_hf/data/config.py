@@ -24,11 +24,11 @@ class DataConfig:
     channels: int | None = option(
         None, "1 is grey, 3 colour, 4 keeps alpha (default: grey if every picture is)", choices=(1, 3, 4)
     )
-    center_crop: bool = option(True, "crop about the centre; otherwise at random, each time a picture is used")
-    preserve_input_precision: bool = option(False, "keep 16 bits of deep grey pictures")
-    skip_damaged: bool = option(False, "leave out pictures that cannot be read, instead of stopping")
+    center_crop: bool | None = option(True, "crop about the centre; otherwise at random, each time a picture is used")
+    preserve_input_precision: bool | None = option(False, "keep 16 bits of deep grey pictures")
+    skip_damaged: bool | None = option(False, "leave out pictures that cannot be read, instead of stopping")
     cache_dir: str | Path | None = option(None, "for downloads and decoded pictures (default: HF_HOME)")
-    dataloader_num_workers: int = option(0, "threads that decode pictures; 0 picks for you", within=(0, 256))
+    dataloader_num_workers: int | None = option(0, "threads that decode pictures; 0 picks for you", within=(0, 256))
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -10,7 +10,7 @@ from PIL import UnidentifiedImageError
 
 from ..errors import InputError
 from ..images import open_picture
-from ..storage import RUN_MARKER
+from ..runs.names import BOOKKEEPING, RUN_MARKER
 
 # These claim to be pictures, so one that will not open is damaged. Any other file is judged by its content.
 PICTURE_SUFFIXES = frozenset(
@@ -76,6 +76,8 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
         for entry in entries:
             if not entry.is_dir():
                 yield prefix + entry.name
+            elif entry.name == BOOKKEEPING:
+                continue
             elif entry.name in TOOL_FOLDERS or os.path.exists(os.path.join(entry.path, RUN_MARKER)):
                 yield f"{prefix}{entry.name}/"
             else:

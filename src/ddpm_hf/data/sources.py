@@ -24,7 +24,7 @@ FILE_BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".tar": "webdataset"}
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # safe to publish: a Hub id, or the last part of a path
+    name: str  # for messages: a Hub id, or the last part of a path, which is never published
     location: str
     split: str
     rows: datasets.Dataset  # one column, "image"
@@ -61,13 +61,14 @@ class Source:
     def stamp(self) -> str:
         """Changes whenever a file behind the rows does."""
         digest = xxhash.xxh3_128(self.rows._fingerprint.encode())
-        for path in self._files():
+        for path in self.files():
             if os.path.exists(path):
                 status = os.stat(path)
                 digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"))
         return digest.hexdigest()
 
-    def _files(self) -> Iterator[str]:
+    def files(self) -> Iterator[str]:
+        """Those that the rows are read from."""
         yield from (entry["filename"] for entry in self.rows.cache_files)
         for chunk in self.rows.data.column("image").chunks:
             yield from filter(None, chunk.field("path").filter(chunk.field("bytes").is_null()).to_pylist())
@@ -81,13 +82,22 @@ def _openable(cell: dict[str, Any] | None, row: int) -> tuple[str, str | IO[byte
 
 
 def open_source(
-    config: DataConfig, need_labels: bool = False, prefer: Sequence[str] = ("train",), ignored: Sequence[str] = ()
+    config: DataConfig,
+    need_labels: bool = False,
+    prefer: Sequence[str] = ("train",),
+    ignored: Sequence[str] = (),
+    knows_classes: bool = False,
 ) -> Source:
-    """`prefer` lists the splits to look for when the config names none; `ignored` names files in a folder."""
+    """`prefer` lists the splits to look for when the config names none; `ignored` names files in a folder.
+
+    With `knows_classes` the labels are used if there are any, so a choice among columns is not left open.
+    """
     path = Path(config.dataset_name or config.train_data_dir or "").expanduser()
     is_folder = config.dataset_name is None or (path.is_dir() and not _holds_tables(path))
     source = (
-        _open_folder(path, config, prefer, ignored) if is_folder else _open_dataset(path, config, need_labels, prefer)
+        _open_folder(path, config, prefer, ignored)
+        if is_folder
+        else _open_dataset(path, config, need_labels or knows_classes, prefer)
     )
     if need_labels and not source.class_names:
         raise InputError(f"{source.name} has no classes: they come from a label column or one folder for each")

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..errors import InputError, first_line, require_extra
-from ..execution import fingerprint
+from ..execution import exact_fp32, fingerprint
 from ..images import to_pixels
 from .config import PUBLISHED_DINO
 
@@ -26,7 +26,7 @@ PICTURES_AT_ONCE = 32
 class FeatureNetwork:
     name: str
     identity: str  # changes whenever the features would
-    is_published: bool
+    caveats: list[str]  # how its features differ from those behind published scores
     encode: Callable[[Tensor], Tensor]  # of uint8 RGB, (B, 3, H, W)
 
     @torch.no_grad()
@@ -34,13 +34,15 @@ class FeatureNetwork:
         if x.shape[1] == 4:  # over white, as pictures are read
             x = torch.lerp(torch.ones_like(x[:, :3]), x[:, :3], (x[:, 3:] + 1) / 2)
         pixels = to_pixels(x).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
-        return torch.cat([self.encode(part).float().cpu() for part in pixels.split(PICTURES_AT_ONCE)])
+        with exact_fp32(torch.float32):
+            return torch.cat([self.encode(part).float().cpu() for part in pixels.split(PICTURES_AT_ONCE)])
 
 
 def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwork:
     """The class token of pictures resized to 224, as in Stein et al. 2023."""
     from transformers import AutoModel
 
+    name = os.path.expanduser(name)
     try:
         model = AutoModel.from_pretrained(name, use_safetensors=True).eval()
     except (OSError, ValueError) as error:
@@ -55,7 +57,15 @@ def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwor
         with torch.autocast(device.type, dtype if dtype != torch.float32 else None, enabled=dtype != torch.float32):
             return model((x - mean) / std).pooler_output
 
-    return FeatureNetwork(Path(name).name if os.path.exists(name) else name, identity, name == PUBLISHED_DINO, encode)
+    public_name = "a local DINOv2" if os.path.exists(name) else name
+    caveats = _unless_published(public_name, name == PUBLISHED_DINO)
+    if dtype != torch.float32:
+        caveats.append("published features are computed in fp32, as with --precision fp32")
+    return FeatureNetwork(public_name, identity, caveats, encode)
+
+
+def _unless_published(name: str, is_published: bool) -> list[str]:
+    return [] if is_published else [f"{name} is not known to be the published feature network"]
 
 
 def inception(weights_file: str | Path | None, device: torch.device) -> FeatureNetwork:
@@ -75,7 +85,10 @@ def inception(weights_file: str | Path | None, device: torch.device) -> FeatureN
             model = port.FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"]).to(device)
     except Exception as error:  # the download, the file format and torchvision's import each fail their own way
         raise InputError(f"cannot load the Inception network (see --inception_weights): {first_line(error)}") from error
-    name = "inception-v3" if weights_file is None else f"inception-v3 ({Path(weights_file).name})"
+    name = "inception-v3" if weights_file is None else "inception-v3 from a local file"
     return FeatureNetwork(
-        name, fingerprint(model), weights_file is None, lambda x: torch.cat(model(x.to(device)), dim=1)
+        name,
+        fingerprint(model),
+        _unless_published(name, weights_file is None),
+        lambda x: torch.cat(model(x.to(device)), dim=1),
     )

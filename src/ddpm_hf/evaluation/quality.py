@@ -15,9 +15,12 @@ from torch import Tensor
 from ..data.cache import Pictures
 from ..errors import InputError
 from ..execution import compute_dtype
+from ..exits import Extras
 from ..images import grid, to_pil
 from ..launch import on_main
-from ..storage import cache_root, updated_files
+from ..runs.names import NEAREST
+from ..runs.pictures import write_sheet
+from ..storage import cache_root, new_cache_folder
 from . import statistics
 from .config import DINO_METRICS, INCEPTION_METRICS, EvaluationConfig
 from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
@@ -25,6 +28,7 @@ from .spread import Tick, over_pictures
 from .subjects import Samples
 
 PUBLISHED_COUNT = 50_000
+OWN_PROTOCOL = ("precision", "recall", "nearest")
 SHEET_ROWS, SHEET_NEIGHBOURS = 8, 5
 
 
@@ -55,7 +59,7 @@ def real_features(network: FeatureNetwork, real: Pictures, cache_dir: str | Path
         return torch.from_numpy(cached)
     features = over_pictures(job, len(real), PICTURES_AT_ONCE, "Real features")
     if state.is_main_process:
-        with updated_files(folder) as staging:
+        with Extras().attempt("cache the real features"), new_cache_folder(folder) as staging:
             save_file({"features": features}, staging / "features.safetensors")
     return features
 
@@ -77,10 +81,8 @@ def score_samples(
     for (network, names), theirs, ours in zip(
         networks, of_real, of_samples.split([part.shape[1] for part in of_real], 1)
     ):
-        caveats = [] if network.is_published else [f"{network.name} is not known to be the published feature network"]
-        if min(samples.count, len(real)) < PUBLISHED_COUNT:
-            caveats.append(f"published scores use {PUBLISHED_COUNT:,} samples and as many real pictures")
         for name in names:
+            caveats = find_caveats(name, network, min(samples.count, len(real)))
             measured = (
                 _nearest(samples, real, ours, theirs, config)
                 if name == "nearest"
@@ -95,6 +97,16 @@ def score_samples(
                 "note": f"Not comparable with published scores: {'; '.join(caveats)}" if caveats else None,
             }
     return scores
+
+
+def find_caveats(metric: str, network: FeatureNetwork, count: int) -> list[str]:
+    """Why a score cannot be compared with published ones."""
+    caveats = list(network.caveats)
+    if count < PUBLISHED_COUNT:
+        caveats.append(f"published scores use {PUBLISHED_COUNT:,} samples and as many real pictures")
+    if metric in OWN_PROTOCOL:
+        caveats.append(f"{metric} follows no published protocol here")
+    return caveats
 
 
 def _measure(name: str, ours: Tensor, theirs: Tensor) -> float:
@@ -115,10 +127,10 @@ def _nearest(
     """The likeliest copies, each beside its nearest real pictures. The value is 0 for copies and near 1 for none."""
     distances, neighbours = statistics.nearest(ours, theirs, SHEET_NEIGHBOURS)
     among_real = statistics.nearest(theirs, theirs, 2)[0][:, 1].median().clamp(min=1e-12)
-    suspects, sheet = distances[:, 0].argsort()[:SHEET_ROWS], Path(config.output_dir) / "nearest.png"
+    suspects, sheet = distances[:, 0].argsort()[:SHEET_ROWS], None
     if PartialState().is_main_process:
-        drawn = samples.batch(suspects.numpy()).cpu()
-        rows = [torch.cat([x[None], real.batch(near.numpy())]) for x, near in zip(drawn, neighbours[suspects])]
-        sheet.parent.mkdir(parents=True, exist_ok=True)
-        grid(to_pil(torch.cat(rows)), len(rows[0])).save(sheet)
-    return {"value": float(distances[:, 0].median() / among_real), "sheet": str(sheet)}
+        with Extras().attempt(f"write {NEAREST}"):
+            drawn = samples.batch(suspects.numpy()).cpu()
+            rows = [torch.cat([x[None], real.batch(near.numpy())]) for x, near in zip(drawn, neighbours[suspects])]
+            sheet = str(write_sheet(grid(to_pil(torch.cat(rows)), len(rows[0])), config.output_dir, NEAREST))
+    return {"value": float(distances[:, 0].median() / among_real), "sheet": sheet}

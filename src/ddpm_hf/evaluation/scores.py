@@ -1,16 +1,20 @@
 """`evaluate`: every score that a config asks for."""
 
+import math
 import os
 from dataclasses import asdict
 from typing import Any
 
 import diffusers
 import numpy as np
+import xxhash
 from torch import Tensor
 
+from ..classes import no_class
+from ..data.cache import Pictures
 from ..data.folders import HELD_OUT_SPLITS
-from ..data.sources import open_source
-from ..errors import InputError
+from ..data.sources import Source, open_source
+from ..errors import InputError, RunError
 from ..launch import start_processes
 from ..likelihood import Estimator
 from ..loading import is_picture_folder, load_pipeline
@@ -42,29 +46,40 @@ def evaluate(model: str | os.PathLike | diffusers.DDPMPipeline, config: Evaluati
     if pipeline and "bpd" in config.names:
         scores["bpd"] = _bound(pipeline, config)
     if networks:
-        source = open_source(config)
+        source = open_source(config, knows_classes=bool(pipeline and pipeline.class_names))
         if pipeline:
             samples, shape = subjects.of_model(pipeline, source, config), pipeline.picture_shape
         else:
             samples, shape = subjects.of_folder(str(model), config)
         real = subjects.read_matching(source.head(config.num_real_images), config, shape, "the samples have")
         for name, score in quality.score_samples(samples, real, networks, config).items():
-            scores[name] = score | {"data": source.name, "split": source.split}
+            scores[name] = score | _describe(source, real)
+    for name, score in scores.items():
+        if not math.isfinite(score["value"]):
+            raise RunError(f"{name} is not finite: try --precision fp32, and check the weights")
     return {name: scores[name] for name in config.names}
 
 
+def _describe(source: Source, pictures: Pictures) -> dict[str, Any]:
+    # By its first picture, so that scores on more or fewer of the same data replace one another.
+    digest = xxhash.xxh3_64_hexdigest(f"{len(source)}".encode() + pictures.rows[0].tobytes())
+    return {"data": source.name, "dataset_id": source.hub_id, "data_digest": digest, "split": source.split}
+
+
 def _bound(pipeline: DDPMPipeline, config: EvaluationConfig) -> dict[str, Any]:
-    """Of the pictures alone: a conditional model is not told their classes."""
-    source = open_source(config, prefer=("test", *HELD_OUT_SPLITS, "train"))
+    """Of the pictures alone: a conditional model is not told their classes, unless it never trained without them."""
+    conditional = bool(pipeline.class_names) and no_class(pipeline.unet) is None
+    source = open_source(config, need_labels=conditional, prefer=("test", *HELD_OUT_SPLITS, "train"))
     pictures = subjects.read_matching(
         source.head(config.num_images or DEFAULT_BOUND_PICTURES), config, pipeline.picture_shape, "the model has"
     )
     estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:
-        denoiser = pipeline.denoiser(len(numbers), config.precision)
+        labels = subjects.class_labels(pipeline, source, pictures.labels[numbers]) if conditional else None
+        denoiser = pipeline.denoiser(len(numbers), config.precision, labels)
         return estimator.measure(denoiser, pictures.batch(numbers).to(pipeline.device), numbers.tolist(), tick)
 
     batch_size = config.batch_size or pipeline.batch_size_hint
     bound = asdict(estimator.summarise(over_pictures(job, len(pictures), batch_size, "Bound", estimator.evaluations)))
-    return {"value": bound.pop("bpd"), **bound, "data": source.name, "split": source.split}
+    return {"value": bound.pop("bpd"), **bound, "conditional": conditional, **_describe(source, pictures)}

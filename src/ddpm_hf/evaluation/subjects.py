@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..classes import no_class
+from ..classes import Row, find_class, no_class, spare_row
 from ..data.cache import Pictures, choose_size, prepare, usual_size
 from ..data.report import KINDS
 from ..data.sources import Source, open_source
@@ -52,18 +52,38 @@ def of_folder(folder: str, config: EvaluationConfig) -> tuple[Samples, tuple[int
     return Samples(len(pictures), pictures.batch, config.batch_size or 64, {"samples": source.name}), pictures.shape
 
 
+def class_labels(pipeline: DDPMPipeline, source: Source, labels: np.ndarray) -> list[Row | None]:
+    """The model's classes for the data's labels. Each class of the data must be one of the model's."""
+    rows: dict[int, Row | None] = {-1: None}
+    names = pipeline.class_names
+    has_names = spare_row(pipeline.unet) is not None
+    for label in np.unique(source.labels[source.labels >= 0]).tolist():
+        name = source.class_names[label]
+        try:
+            # A model that was saved without names can only have the data's classes in the data's order.
+            rows[label] = Row(
+                find_class(names, label if not has_names and len(names) == len(source.class_names) else name)
+            )
+        except InputError:
+            raise InputError(f"the data has the class {name!r}, which the model does not know") from None
+    return [rows[label] for label in labels.tolist()]
+
+
 def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -> Samples:
-    """A conditional model is asked for the data's classes in the data's proportions, if it knows them."""
+    """A conditional model is asked for the data's classes in the data's proportions, if the data has any."""
     count, steps = (
         config.num_images or DEFAULT_SAMPLES,
         config.num_inference_steps or pipeline.usual_steps(config.sampler),
     )
     labels: list[Any] | None = None
-    if source.class_names and set(source.class_names) <= set(pipeline.class_names):
+    origin: dict[str, Any] = {"sampler": config.sampler, "steps": steps}
+    if pipeline.class_names and source.class_names:
         quantiles = np.sort(source.labels)[((np.arange(count) + 0.5) * len(source) / count).astype(int)]
-        labels = [source.class_names[label] if label >= 0 else None for label in quantiles]
+        labels, origin["classes"] = class_labels(pipeline, source, quantiles), "the data's"
     elif pipeline.class_names and no_class(pipeline.unet) is None:
-        labels = [number % len(pipeline.class_names) for number in range(count)]
+        labels, origin["classes"] = [Row(number % len(pipeline.class_names)) for number in range(count)], "in turn"
+    elif pipeline.class_names:
+        origin["classes"] = "none, as the data has none"
 
     def batch(numbers: np.ndarray) -> Tensor:
         pictures = pipeline.sample_numbered(
@@ -78,6 +98,4 @@ def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -
         )
         return pictures * 2 - 1
 
-    return Samples(
-        count, batch, config.batch_size or pipeline.batch_size_hint, {"sampler": config.sampler, "steps": steps}
-    )
+    return Samples(count, batch, config.batch_size or pipeline.batch_size_hint, origin)

@@ -1,22 +1,32 @@
-"""The model card, filled in from what the model itself records."""
+"""The model card, filled in from what the saved model itself records."""
 
 import json
+import logging
+import math
 import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib.resources import files
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jinja2
-from huggingface_hub import ModelCardData, metadata_load, metadata_save
+import yaml
+from safetensors import SafetensorError, safe_open
 
-from ..notes import read_note
-from ..pipeline import DDPMPipeline
-from ..storage import RUN_MARKER
+from ..classes import has_positions
+from ..notes import KEY
+from ..runs.names import SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG, WEIGHTS
+from ..unet import as_pair
+from .card_text import CardText
 
-CARD, SAMPLES = "README.md", "samples.png"
-CARD_BESIDE_README = "model_card.md"
-TAG = "ddpm-hf"
+logger = logging.getLogger(__name__)
+
+TASK = "unconditional-image-generation"
+UNTITLED = "Diffusion model"
 COLOURS = {1: "grey", 3: "colour", 4: "colour and alpha"}
+LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 def as_text(value: object) -> str:
@@ -27,71 +37,150 @@ def as_text(value: object) -> str:
     return line.replace("<", "&lt;").replace(">", "&gt;")
 
 
-def render_card(pipeline: DDPMPipeline, title: str, repo_id: str | None) -> str:
-    training = read_note(pipeline.unet, "training") or {}
-    scheduler, (channels, height, width) = pipeline.ddpm_scheduler.config, pipeline.picture_shape
+def _as_number(value: object, style: str = ",", unit: int = 1) -> str:
+    """Another model's config may hold anything where a number belongs."""
+    return format(value / unit if unit > 1 else value, style) if isinstance(value, Real) else as_text(value)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """What a card says of a model, as its folder has it. Someone else's layout gives empty configs."""
+
+    folder: Path
+    unet: dict[str, Any]
+    scheduler: dict[str, Any]
+    parameters: int
+    has_samples: bool
+
+    @classmethod
+    def read(cls, folder: Path, parameters: int = 0) -> Self:
+        """`parameters` is the count to assume where the weights are not at hand."""
+        configs: list[dict[str, Any]] = [{}, {}]
+        with suppress(OSError, ValueError, TypeError):
+            configs = [dict(json.loads((folder / name).read_bytes())) for name in (UNET_CONFIG, SCHEDULER_CONFIG)]
+        with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS, "np") as weights:
+            parameters = sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.keys())  # noqa: SIM118
+        return cls(folder, configs[0], configs[1], parameters, (folder / SAMPLES).is_file())
+
+    def with_samples(self) -> Self:
+        return replace(self, has_samples=True)
+
+    def note(self, name: str) -> Any:
+        return self.unet.get(KEY, {}).get(name)
+
+    @property
+    def training(self) -> dict[str, Any]:
+        return self.note("training") or {}
+
+
+def render_card(model: SavedModel, repo_id: str | None = None, title: str | None = None) -> CardText:
+    training = model.training
+    classes = [str(name) for name in model.note("class_names") or range(model.unet.get("num_class_embeds") or 0)]
     needs_plugin = None
-    if scheduler.prediction_type == "mu":
+    if model.scheduler.get("prediction_type") == "mu":
         needs_plugin = "it predicts the posterior mean"
-    elif pipeline.class_names:
+    elif classes:
         needs_plugin = "it is class-conditional"
-    metadata = ModelCardData(
-        library_name="diffusers",
-        pipeline_tag="unconditional-image-generation",
-        tags=["diffusers", "ddpm", TAG],
-        license=" ".join(training.get("license", "").split()) or None,
-        datasets=[training["dataset_id"]] if training.get("dataset_id") else None,
-        base_model=training.get("base_model_id"),
-    )
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    environment.filters["text"] = as_text
+    metadata = {
+        "base_model": training.get("base_model_id"),
+        "datasets": training.get("dataset_id") and [training["dataset_id"]],
+        "library_name": "diffusers",
+        **{key: _on_one_line(training.get(key)) for key in LICENCE_KEYS},
+        "pipeline_tag": TASK,
+        "tags": ["diffusers", "ddpm", "ddpm-hf"],
+    }
+    height, width = as_pair(model.unet.get("sample_size"))
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"text": as_text, "number": _as_number}
     body = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
-        title=title,
+        title=title or (repo_id or UNTITLED).rpartition("/")[2],
         repo_id=repo_id or ".",
-        height=height,
-        width=width,
-        colours=COLOURS.get(channels, f"{channels}-channel"),
-        classes=pipeline.class_names,
+        size=f"{height}x{width}",
+        colours=COLOURS.get(model.unet.get("in_channels", 3), f"{model.unet.get('in_channels')}-channel"),
+        has_samples=model.has_samples,
+        classes=classes,
+        has_positions=has_positions(classes),
         needs_plugin=needs_plugin,
-        parameters=pipeline.unet.num_parameters(),
-        scheduler=scheduler,
-        timesteps=scheduler.num_train_timesteps,
-        training=training and dict.fromkeys(("credit", "base_model")) | training,
+        parameters=model.parameters,
+        scheduler=model.scheduler,
+        timesteps=int(model.scheduler.get("num_train_timesteps", 1000)),
+        training=training,
+        notices=str(training.get("base_notices") or "").splitlines(),
     )
-    return f"---\n{metadata.to_yaml()}\n---\n\n{body}"
+    header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
+    return CardText(header, "\n" + body)
 
 
-def is_ours(card: str) -> bool:
-    return card.startswith("---") and TAG in card.split("---")[1].split()
+def _on_one_line(value: Any) -> Any:
+    return " ".join(value.split()) if isinstance(value, str) else value
 
 
-def card_path(folder: Path) -> Path:
-    """Where a run keeps its card: README.md, unless that is a file of the user's own."""
-    readme = folder / CARD
-    is_taken = (folder / RUN_MARKER).exists() and readme.exists() and not is_ours(readme.read_text("utf-8", "replace"))
-    return folder / CARD_BESIDE_README if is_taken else readme
+def address_of(card: CardText) -> str | None:
+    """The repository that our snippet in a card loads."""
+    match = re.search(r'(?m)^pipe = \w+\.from_pretrained\("([\w./-]+)"\)', card.body)
+    return match[1] if match and match[1] != "." else None
 
 
-def readdress(card: str, repo_id: str) -> str:
-    """Point the snippet of one of our cards at `repo_id`, and keep all that its owner has added."""
-    if not is_ours(card):
+def as_generated(card: CardText, model: SavedModel) -> CardText | None:
+    """What `card` said before its owner changed it; None if it did not come from us."""
+    if not model.unet:
+        return None
+    # Earlier releases, whose runs have no id, took the title from the folder.
+    name = model.folder.resolve().name
+    is_named_locally = "run" not in model.training and f"# {as_text(name)}" in card.body.split("\n")
+    generated = render_card(model, address_of(card), name if is_named_locally else None)
+    shared = set(card.body.split("\n")).intersection(generated.body.split("\n"))
+    return generated if any(len(line.split()) > 5 for line in shared) else None
+
+
+def update_card(card: CardText, old: SavedModel, new: SavedModel, repo_id: str | None) -> CardText:
+    """`card`, which describes `old`, for `new`. All that its owner wrote stays."""
+    generated, wanted = as_generated(card, old), render_card(new, repo_id)
+    card = _without_local_names(card, old)
+    if generated is None:
         return card
-    if repo_id != ".":
-        card = card.replace("Run this in the model's folder:\n", "")
-    return re.sub(
-        r'(?m)^(pipe = \w+\.from_pretrained\()"[^"\n]*"', lambda match: match[1] + json.dumps(repo_id), card, count=1
-    )
+    card = card.merge(generated, wanted)
+    if generated.metadata.get("license") != wanted.metadata.get("license") != card.metadata.get("license"):
+        logger.warning("The card keeps the licence that you wrote into it, %s", card.metadata.get("license"))
+    return card
 
 
-def add_score(card: Path, dataset: str, split: str, metric: str, label: str, value: float) -> None:
-    """Record a score in the card's `model-index`, in place of an earlier one of its kind on the same data."""
-    metadata: dict[str, Any] = metadata_load(card) or {}
-    results = metadata.setdefault("model-index", [{"name": card.resolve().parent.name, "results": []}])[0]["results"]
-    data = {"type": dataset, "name": dataset, "split": split}
-    result = next((result for result in results if result["dataset"] == data), None)
+def _without_local_names(card: CardText, model: SavedModel) -> CardText:
+    """Earlier releases named scores after the model's folder and the data's."""
+    index = card.metadata.get("model-index")
+    if not model.training or "run" in model.training or not index:
+        return card
+    for entry in index:
+        entry["name"] = UNTITLED if entry.get("name") == model.folder.resolve().name else entry.get("name")
+        for result in entry.get("results", []):
+            data = result.get("dataset", {})
+            if any(map(_is_our_score, result.get("metrics", []))) and "/" not in str(data.get("type")):
+                data |= {} if data.get("type") == "local" else {"type": "local", "name": "local pictures"}
+    return card.with_value("model-index", index)
+
+
+def _is_our_score(metric: dict[str, Any]) -> bool:
+    return str(metric.get("name")).startswith(f"{metric.get('type')} (")
+
+
+def with_score(card: CardText, data: dict[str, str], metric: str, method: str, value: float) -> CardText:
+    """Record a score in the card's `model-index`, in place of an earlier one of ours on the same data."""
+    index = card.metadata.get("model-index") or [{"name": UNTITLED}]
+    results = index[0].setdefault("results", [])
+    result = next((result for result in results if result.get("dataset") == data), None)
     if result is None:
-        result = {"task": {"type": "unconditional-image-generation"}, "dataset": data, "metrics": []}
+        result = {"task": {"type": TASK}, "dataset": data, "metrics": []}
         results.append(result)
-    others = [entry for entry in result["metrics"] if entry["type"] != metric]
-    result["metrics"] = [*others, {"type": metric, "name": label, "value": value}]
-    metadata_save(card, metadata)
+    others = [entry for entry in result["metrics"] if entry.get("type") != metric or not _is_our_score(entry)]
+    result["metrics"] = [*others, {"type": metric, "name": f"{metric} ({method})", "value": value}]
+    return card.with_value("model-index", index)
+
+
+def without_our_scores(card: CardText) -> CardText:
+    """They were measured on other weights."""
+    index = card.metadata.get("model-index") or []
+    for entry in index:
+        for result in entry.get("results", []):
+            result["metrics"] = [metric for metric in result.get("metrics", []) if not _is_our_score(metric)]
+        entry["results"] = [result for result in entry.get("results", []) if result["metrics"]]
+    return card.with_value("model-index", [entry for entry in index if entry["results"]] or None)

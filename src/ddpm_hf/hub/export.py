@@ -1,14 +1,23 @@
 """A model folder as it is published: the pipeline, its card and its samples."""
 
+import logging
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from PIL import Image
 
+from ..classes import Row
+from ..errors import InputError
 from ..images import grid
 from ..pipeline import DDPMPipeline
-from ..storage import updated_files
-from .card import SAMPLES, card_path, readdress, render_card
+from ..runs.model_folder import ModelFolder
+from ..runs.names import INDEX, LICENCE_FILES, SAMPLES
+from .card import SavedModel, address_of, as_generated, render_card, update_card, without_our_scores
+from .card_text import CardText
+from .origin import Origin
+
+logger = logging.getLogger(__name__)
 
 PREVIEW_STEPS = 15
 MAX_CLASS_ROWS, MIN_CLASS_COLUMNS = 16, 4
@@ -18,28 +27,100 @@ def sample_grid(pipeline: DDPMPipeline, count: int = 16, steps: int | None = Non
     """Always from the same noise, so that grids compare. A conditional model gets a row for each class."""
     rows = min(len(pipeline.class_names), MAX_CLASS_ROWS)
     columns = max(MIN_CLASS_COLUMNS, count // rows) if rows else None
-    labels = torch.arange(rows).repeat_interleave(columns) if columns else None
+    labels = [Row(row) for row in range(rows) for _ in range(columns)] if columns else None
     count = count if labels is None else len(labels)
     steps = min(steps or PREVIEW_STEPS, len(pipeline.diffusion))
     return grid(pipeline.sample_numbered(range(count), 0, steps, class_labels=labels), columns)
 
 
 def export(
-    pipeline: DDPMPipeline, folder: Path, samples: Image.Image, repo_id: str | None = None, card: str | None = None
+    folder: ModelFolder,
+    save: Callable[[Path], None],
+    continues: bool,
+    repo_id: str | None = None,
+    new_card: Callable[[Path], CardText] | None = None,
 ) -> None:
-    """Replace the model in `folder`. `model_index.json` lands last, so a first export is whole or absent."""
-    title = (repo_id or folder.resolve().name).rpartition("/")[2]
-    with updated_files(folder, last="model_index.json") as staging:
-        pipeline.save_pretrained(staging)
-        samples.save(staging / SAMPLES)
-        (staging / card_path(folder).name).write_text(card or render_card(pipeline, title, repo_id), "utf-8")
+    """Put the model that `save(staging)` writes at the top of `folder`.
 
-
-def export_copy(pipeline: DDPMPipeline, source: Path, folder: Path, repo_id: str | None = None) -> None:
-    """Export a pipeline that was loaded from `source`, with the card and samples that it had there, if any.
-
-    The model is saved afresh, so no stray file or local path travels with it.
+    If it `continues` the model that is there, that one's card is updated. Otherwise it gets `new_card(staging)`,
+    beside the old card if its owner has edited that.
     """
-    card = readdress(card_path(source).read_text("utf-8"), repo_id or ".") if card_path(source).is_file() else None
-    samples = Image.open(source / SAMPLES) if (source / SAMPLES).is_file() else sample_grid(pipeline)
-    export(pipeline, folder, samples, repo_id, card)
+    with folder.mutex, folder.staging() as staging:
+        save(staging)
+        for optional in (SAMPLES, *LICENCE_FILES):  # the owner's own stay
+            if not folder.is_free(optional):
+                (staging / optional).unlink(missing_ok=True)
+        name, merged = folder.card_name, []
+        if continues and name:
+            if card := _updated_card(folder, name, staging, repo_id):
+                (staging / name).write_bytes(card.encode())
+                merged = [name]
+        else:
+            card = new_card(staging) if new_card else render_card(SavedModel.read(staging), repo_id)
+            (staging / _name_for_new_card(folder)).write_bytes(card.encode())
+        # Without its index, a model that is half the old one and half the new cannot be opened.
+        stale = [SAMPLES] if continues else [INDEX, SAMPLES, *LICENCE_FILES, *filter(None, [name])]
+        folder.commit(staging, replacing=stale, merged=merged)
+
+
+def _updated_card(folder: ModelFolder, name: str, staging: Path, repo_id: str | None) -> CardText | None:
+    old, new = SavedModel.read(folder.root), SavedModel.read(staging)
+    if not folder.is_free(SAMPLES):
+        new = new.with_samples()
+    try:
+        card = CardText.read(folder.root / name)
+        updated = update_card(card, old, new, repo_id or address_of(card))
+        updated = updated if folder.has_weights_of(staging) else without_our_scores(updated)
+    except (InputError, AttributeError, TypeError) as error:  # the last two from a `model-index` of another shape
+        logger.warning("The card is left as it is, and may be out of date: %s", error)
+        return None
+    return None if updated == card else updated
+
+
+def _name_for_new_card(folder: ModelFolder) -> str:
+    name = folder.card_name
+    if name and folder.standing(name) == "presumed":
+        try:
+            card = CardText.read(folder.root / name)
+            generated = as_generated(card, SavedModel.read(folder.root))
+        except InputError:
+            generated = None
+        if generated is None or card.lines_beyond(generated):
+            folder.disown(name)
+    return folder.name_for_new_card()
+
+
+def save_copy(pipeline: DDPMPipeline, origin: Origin, staging: Path) -> None:
+    """The model is saved afresh, so no stray file or local path travels with it."""
+    pipeline.save_pretrained(staging)
+    for licence in origin.licences:
+        shutil.copyfile(licence, staging / licence.name)
+    if origin.samples:
+        with Image.open(origin.samples) as samples:
+            samples.save(staging / SAMPLES)
+    else:
+        sample_grid(pipeline).save(staging / SAMPLES)
+
+
+def card_of_copy(origin: Origin, model: SavedModel, repo_id: str | None) -> CardText:
+    """The origin's card, for its copy `model`."""
+    if origin.card and origin.described:
+        old = SavedModel.read(origin.described.folder, model.parameters)
+        card = update_card(origin.card, old, model, repo_id)
+        if old.training.get("steps") != model.training.get("steps"):  # a checkpoint takes its run's card
+            card = without_our_scores(card)
+    else:
+        card = render_card(model, repo_id)
+    if origin.hub_id not in (None, repo_id) and "base_model" not in card.metadata:
+        card = card.with_value("base_model", origin.hub_id)
+    return card
+
+
+def export_copy(pipeline: DDPMPipeline, origin: Origin, folder: ModelFolder, is_same_model: bool) -> None:
+    """Export a pipeline that was loaded from `origin`, with the card, licence and samples that it had there."""
+    export(
+        folder,
+        lambda staging: save_copy(pipeline, origin, staging),
+        continues=is_same_model,
+        new_card=lambda staging: card_of_copy(origin, SavedModel.read(staging), None),
+    )

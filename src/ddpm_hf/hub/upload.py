@@ -1,55 +1,89 @@
 """Uploading a model and its card, and nothing else."""
 
+import json
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_token
-
-from ..errors import InputError, RunError, first_line
+from ..errors import RunError
 from ..loading import load_resolved, resolve_model
-from .export import export_copy
+from ..notes import KEY
+from ..pipeline import DDPMPipeline
+from ..runs.names import README, UNET_CONFIG, WEIGHTS
+from ..storage import checksum
+from .card import LICENCE_KEYS, SavedModel
+from .card_text import CardText
+from .export import card_of_copy, save_copy
+from .origin import Origin
+from .repository import Contents, Repository, card_digest
 
 
-@contextmanager
-def _explained(kind: type[Exception], message: str, token: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the client, its HTTP library and the network each raise their own
-        cause = getattr(error, "server_message", None) or first_line(error)
-        secret = token or get_token()
-        raise kind(f"{message}: {cause.replace(secret, '<token>') if secret else cause}") from error
+def push(
+    model: str | os.PathLike,
+    hub_model_id: str,
+    private: bool = False,
+    token: str | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Upload a model folder, run folder or checkpoint in one commit; returns the repository's id.
 
-
-def open_repository(hub_model_id: str, private: bool = False, token: str | None = None) -> str:
-    """Prove that we may write to the repository, creating it if need be; returns its full id."""
-    if not (token or get_token()):
-        raise InputError("pushing needs a Hub token: run `hf auth login`, set HF_TOKEN or pass --hub_token")
-    api = HfApi(token=token)
-    with _explained(
-        InputError, f"cannot write to {hub_model_id} on the Hub; check the name and that the token may write", token
-    ):
-        repo_id = api.create_repo(hub_model_id, private=private or None, exist_ok=True).repo_id
-        is_exposed = private and not api.model_info(repo_id).private
-    if is_exposed:
-        raise InputError(f"{repo_id} exists and is public, so --hub_private_repo cannot hold; choose another name")
-    return repo_id
-
-
-def push(model: str | os.PathLike, hub_model_id: str, private: bool = False, token: str | None = None) -> str:
-    """Upload a model folder, run folder or checkpoint in one commit; returns the repository's id."""
+    A repository that holds an unrelated model, or a card that was edited there, is replaced only with `overwrite`.
+    """
     location = resolve_model(model)
-    pipeline = load_resolved(location)
+    return push_to(Repository(hub_model_id, private, token, overwrite), location)
+
+
+def check_pushable(repository: Repository, pipeline: DDPMPipeline, origin: Origin | None) -> None:
+    """All that a push checks, for a model that has yet to train. `origin` has its card, if it is resumed."""
+    with tempfile.TemporaryDirectory() as name:
+        for part in ("unet", "scheduler"):
+            getattr(pipeline, part).save_config(Path(name, part))
+        _prepare(repository, origin or Origin(None, None, None, [], None), Path(name), pipeline)
+
+
+def push_to(repository: Repository, model: str | os.PathLike) -> str:
+    """`model` is the very folder, or the Hub id, to load."""
+    location = str(model)
+    pipeline, origin = load_resolved(location), Origin.of(location)
     pipeline.set_progress_bar_config(disable=True)
-    repo_id = open_repository(hub_model_id, private, token)
-    with tempfile.TemporaryDirectory() as staging:
-        export_copy(pipeline, Path(location), Path(staging), repo_id)
-        retry = shlex.join(
-            ["ddpm-hf", "push", str(model), "--hub_model_id", repo_id, *["--hub_private_repo"] * private]
-        )
-        with _explained(RunError, f"The model is safe in {model}; retry with `{retry}`. The push failed", token):
-            HfApi(token=token).upload_folder(repo_id=repo_id, folder_path=staging, commit_message="Upload with ddpm-hf")
-    return repo_id
+    with tempfile.TemporaryDirectory() as name:
+        staging = Path(name)
+        save_copy(pipeline, origin, staging)
+        there = _prepare(repository, origin, staging, pipeline)
+        flags = ["--hub_private_repo"] * repository.private + ["--hub_overwrite"] * repository.overwrite
+        retry = shlex.join(["ddpm-hf", "push", str(model), "--hub_model_id", repository.id, *flags])
+        with repository.explained(RunError, f"The model is safe in {model}; retry with `{retry}`. The push failed"):
+            repository.upload(staging, there)
+    return repository.id
+
+
+def _prepare(repository: Repository, origin: Origin, staging: Path, pipeline: DDPMPipeline) -> Contents:
+    """Add the card to the model in `staging`, and open the repository only if the Hub will take that."""
+    parameters = pipeline.unet.num_parameters()
+    repository.validate(card_of_copy(origin, SavedModel.read(staging, parameters), repository.id))
+    repository.open()
+    there = repository.contents(parameters)
+    card = card_of_copy(origin, SavedModel.read(staging, parameters), repository.id)
+    if not repository.overwrite:
+        card = _with_hub_licence(card, there)
+    _write_card(staging, card)
+    repository.check_replaceable(there, SavedModel.read(staging, parameters), card)
+    return there
+
+
+def _with_hub_licence(card: CardText, there: Contents) -> CardText:
+    """A licence that was picked on the Hub's site holds until the model names its own."""
+    if there.card and not any(key in card.metadata for key in LICENCE_KEYS):
+        for key in LICENCE_KEYS:
+            card = card.with_value(key, there.card.metadata.get(key))
+    return card
+
+
+def _write_card(staging: Path, card: CardText) -> None:
+    """The config records what was pushed, so that a later push, from any machine, can tell what changed since."""
+    (staging / README).write_bytes(str(card).encode())
+    config = json.loads((staging / UNET_CONFIG).read_bytes())
+    weights = checksum(staging / WEIGHTS) if (staging / WEIGHTS).exists() else None
+    config.setdefault(KEY, {})["published"] = {"card": card_digest(card), "weights": weights}
+    (staging / UNET_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

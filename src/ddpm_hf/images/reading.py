@@ -23,6 +23,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 def open_picture(source: Source) -> Image.Image:
     """Read the header only, and refuse a picture too large to decode."""
     with suppress(Image.DecompressionBombError):
+        source = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else source
         image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
         if image.width * image.height <= MAX_PIXELS:
             return image

@@ -1,7 +1,9 @@
 """A pipeline's parts: how they load and save, and how they become a denoiser and a sampler."""
 
 import json
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, cast
 
 import diffusers
@@ -16,11 +18,12 @@ from ..diffusion import Diffusion
 from ..diffusion.schedules import spaced_timesteps
 from ..errors import InputError, check_range
 from ..execution import Network, NetworkCache, compute_dtype
-from ..notes import read_note
+from ..notes import drop_local_names, read_note
 from ..samplers import Denoiser, Sampler, Step, tuning
 from ..samplers.chains import Noise
 from ..samplers.fast import default_plan, fast
 from ..scheduler import DDPMScheduler
+from ..storage import follow_umask
 from ..unet import picture_shape
 
 Generators = torch.Generator | list[torch.Generator] | None
@@ -40,7 +43,9 @@ class PipelineBase(diffusers.DDPMPipeline):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         """As diffusers' own, except that pickled weights load only with `use_safetensors=False`."""
         try:
-            return super().from_pretrained(str(pretrained_model_name_or_path), **{"use_safetensors": True} | kwargs)
+            return super().from_pretrained(
+                os.path.expanduser(pretrained_model_name_or_path), **{"use_safetensors": True} | kwargs
+            )
         except OSError as error:
             if "safetensors" not in str(error) or "use_safetensors" in kwargs:
                 raise
@@ -55,7 +60,13 @@ class PipelineBase(diffusers.DDPMPipeline):
         for part in (self.unet, self.scheduler):
             if part.config.get("_name_or_path"):  # may be a path on this machine
                 part.register_to_config(_name_or_path="")
-        super().save_pretrained(save_directory, True, *args, **kwargs)
+        drop_local_names(self.unet)
+        folder = Path(save_directory).expanduser()
+        before = {path: path.stat().st_mtime_ns for path in folder.glob("unet/*.safetensors")}
+        super().save_pretrained(str(folder), True, *args, **kwargs)
+        for path in folder.glob("unet/*.safetensors"):
+            if before.get(path) != path.stat().st_mtime_ns:
+                follow_umask(path)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         self._networks = NetworkCache()  # or its graphs would hold on to the old device's memory
@@ -93,7 +104,10 @@ class PipelineBase(diffusers.DDPMPipeline):
         """The network for `count` pictures."""
         check_range("guidance_scale", guidance_scale, 0)
         if guidance_scale != 1 and (class_labels is None or no_class(self.unet) is None):
-            raise InputError("guidance_scale needs class_labels and a model trained with --class_conditional")
+            raise InputError(
+                "guidance_scale needs class_labels, and a model trained with --class_conditional and a "
+                "--label_dropout above 0"
+            )
         device = self._execution_device
         dtype = compute_dtype(precision, device)
         if precision == "auto" and device.type != "cpu" and self.unet.dtype == torch.float16:

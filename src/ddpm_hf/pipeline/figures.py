@@ -49,7 +49,7 @@ class FigureMethods(PipelineBase):
         if gif is not None:
             sheets = [grid(to_pil(frame)) for frame in frames]
             pauses = [200] * (len(sheets) - 1) + [1500]
-            sheets[0].save(gif, save_all=True, append_images=sheets[1:], duration=pauses, loop=0)
+            sheets[0].save(Path(gif).expanduser(), save_all=True, append_images=sheets[1:], duration=pauses, loop=0)
         return _table(frames)
 
     def shared_latents(
@@ -101,12 +101,14 @@ class FigureMethods(PipelineBase):
         return grid(to_pil(torch.cat([ends[:1], decoded, ends[1:]])), num_frames + 2)
 
     def bits_per_dim(
-        self, images: Given, exact: bool = False, seed: int = 0, precision: str = "auto"
+        self, images: Given, exact: bool = False, seed: int = 0, precision: str = "auto", class_labels: Any = None
     ) -> likelihood.Bound:
         """The variational bound on 8-bit pictures: an unbiased estimate, or with `exact` the sum over every t."""
         x0 = self._read(images)
         estimator = likelihood.Estimator(self.diffusion, exact, seed)
-        return estimator.summarise(estimator.measure(self.denoiser(len(x0), precision), x0, range(len(x0))))
+        return estimator.summarise(
+            estimator.measure(self.denoiser(len(x0), precision, class_labels), x0, range(len(x0)))
+        )
 
     def plot_rate_distortion(self, images: Given, **options: Any) -> Image.Image:
         """Figure 5 for these pictures; `options` are those of `bits_per_dim`."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import samplers
 from ..choices import SAMPLERS, USUAL_STEPS
-from ..classes import as_list, class_names
+from ..classes import Row, as_list, class_names
 from ..errors import InputError, RunError, check_choice, check_range
 from ..images import Given, read_batch, read_masks, to_pil, to_unit
 from ..notes import write_note
@@ -128,7 +128,7 @@ class DDPMPipeline(FigureMethods):
             check_range("step_counts", count, 1, min(tuning.REFERENCE_STEPS // 2, len(self.diffusion)), whole=True)
         noise = self._start(None, num_images, self._noise(torch.Generator().manual_seed(seed), num_images))
         names = self.class_names
-        labels = [index % len(names) for index in range(num_images)] if names else None
+        labels = [Row(index % len(names)) for index in range(num_images)] if names else None
         quiet = getattr(self, "_progress_bar_config", {}).get("disable", False)
         denoiser = self.denoiser(num_images, precision, labels)
         fits = tuning.tune(denoiser, self.diffusion, noise, step_counts, quiet)

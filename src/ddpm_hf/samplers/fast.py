@@ -22,6 +22,8 @@ RINGS = 7
 # Above this noise-to-signal ratio a state is pure noise, and an ε output's error would be multiplied by it.
 MAX_SIGMA = 160.0
 DEFAULT_POWER = 0.3
+# Root mean squares of x̂_0: the most that a trained ε model's first estimate has, and what is signal in a poor one's.
+PLAUSIBLE_SIZE, SIGNAL_SIZE = 1.7, 0.3
 
 
 @dataclass(frozen=True)
@@ -81,18 +83,39 @@ class Terms:
         return [x, *self.recent, *self.first]
 
 
-def estimate(diffusion: Diffusion, output: Tensor, x: Tensor, t: int) -> Tensor:
-    """x̂_0, unclipped as the ODE has it; but an error in μ comes out thousands of times larger, and would diverge."""
-    prediction = diffusion.predict(output, x, t)
-    return (diffusion.clip(prediction) if diffusion.prediction_type == "mu" else prediction).x0
+class Estimates:
+    """x̂_0 along one chain. It is unclipped, as the ODE has it, unless the network's errors would take over.
+
+    An error in μ comes out thousands of times larger, so μ models are always clipped. An error in ε is multiplied
+    by σ. A trained model's first estimate still looks like a picture; by how far a barely trained one's does not, we
+    know its error, and shrink each estimate as a Wiener filter would.
+    """
+
+    def __init__(self, diffusion: Diffusion) -> None:
+        self.diffusion = diffusion
+        self.error: Tensor | None = None  # in ε, (B, 1, 1, 1)
+
+    def __call__(self, output: Tensor, x: Tensor, t: int) -> Tensor:
+        diffusion = self.diffusion
+        prediction = diffusion.predict(output, x, t)
+        if diffusion.prediction_type == "mu":
+            return diffusion.clip(prediction).x0
+        if diffusion.prediction_type != "epsilon" or diffusion.clip_range is None:
+            return prediction.x0
+        sigma = float(diffusion.snr(t).rsqrt())
+        if self.error is None:
+            size = prediction.x0.square().mean((1, 2, 3), keepdim=True).sqrt()
+            self.error = (size - PLAUSIBLE_SIZE * diffusion.clip_range).clamp(min=0) / sigma
+        shrunk = prediction.x0 / (1 + (self.error * (sigma / SIGNAL_SIZE)) ** 2)
+        return torch.where(self.error > 0, shrunk.clamp(-diffusion.clip_range, diffusion.clip_range), shrunk)
 
 
 def fast(diffusion: Diffusion, plan: Plan, like: Tensor) -> Sampler:
-    terms = Terms()
+    terms, estimate = Terms(), Estimates(diffusion)
     spectrum = Spectrum(like) if plan.weights.shape[2] > 1 else None
 
     def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        x0, weights = estimate(diffusion, output, x, plan.timesteps[index]), plan.weights[index]
+        x0, weights = estimate(output, x, plan.timesteps[index]), plan.weights[index]
         if spectrum:
             return x0, spectrum.mix(terms.add(spectrum.of(x), spectrum.of(x0)), weights)
         mixed = torch.zeros_like(x)

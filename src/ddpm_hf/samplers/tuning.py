@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..diffusion import Diffusion
-from .fast import RINGS, TERMS, Plan, Spectrum, Terms, default_plan, estimate, fast, solver_plan, warped_timesteps
+from .fast import RINGS, TERMS, Estimates, Plan, Spectrum, Terms, default_plan, fast, solver_plan, warped_timesteps
 from .loop import Denoiser, Sampler, final, run
 
 FIT_VERSION = 1
@@ -101,10 +101,11 @@ def _fit(denoiser: Denoiser, reference: Reference, timesteps: list[int], fitted:
     """Sample, choosing each step's mix on the way so that the first `fitted` pictures land on the reference."""
     diffusion, noise = reference.diffusion, reference.states[0]
     spectrum, terms, rows = Spectrum(noise), Terms(), []
+    estimate = Estimates(diffusion)
     prior = solver_plan(diffusion, timesteps).weights
 
     def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        x0 = estimate(diffusion, output, x, timesteps[index])
+        x0 = estimate(output, x, timesteps[index])
         spectra = terms.add(spectrum.of(x), spectrum.of(x0))
         target = spectrum.of(reference.at([*timesteps, -1][index + 1]))
         columns = torch.stack([*spectra, target], dim=-1)[:fitted].cpu()

@@ -1,9 +1,11 @@
 """Writing checkpoints in the background. Each is also a model folder that stock diffusers opens."""
 
 import copy
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..checkpoint_folders import SPARE_PREFIX, STATE_TENSORS, checkpoints, write_state
 from ..errors import RunError, first_line
+from ..hub.export import export
 from ..pipeline import DDPMPipeline
-from ..storage import new_folder, remove
-from .run_folder import set_aside
+from ..runs.names import MODEL_FILES, STATE_TENSORS
+from ..runs.run_folder import RunFolder
+from ..storage import follow_umask
 
-KEPT = "`--resume_from_checkpoint latest` continues from the last good one"
+KEPT = "`--resume_from_checkpoint latest` continues from the last good checkpoint"
 
 
 def host_copy(pipeline: DDPMPipeline) -> DDPMPipeline:
@@ -28,7 +31,7 @@ def host_copy(pipeline: DDPMPipeline) -> DDPMPipeline:
 
 
 @contextmanager
-def _writing(target: Path) -> Iterator[None]:
+def _writing(target: object) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -36,56 +39,61 @@ def _writing(target: Path) -> Iterator[None]:
 
 
 class CheckpointWriter:
-    def __init__(self, folder: Path, limit: int | None) -> None:
-        self.folder, self.limit = folder, limit
+    def __init__(self, folder: RunFolder, limit: int | None, repo_id: str | None) -> None:
+        self.folder, self.limit, self.repo_id = folder, limit, repo_id
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
     def save(self, pipeline: DDPMPipeline, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
         """Returns once training may change the tensors again."""
         self.wait()
-        copies = {name: value.contiguous().cpu() for name, value in tensors.items()}
-        target = self.folder / f"checkpoint-{state['step']}"
-        staged = self._thread.submit(self._stage, target, host_copy(pipeline), copies, state["step"])
-        self._pending = self._thread.submit(self._commit, target, staged, state)
+        handed_over = threading.Event()
+        # In a list, so that the writer can let go of them.
+        contents = [(host_copy(pipeline), {name: value.contiguous().cpu() for name, value in tensors.items()})]
+        self._pending = self._thread.submit(self._write, contents, state, handed_over)
+        self._pending.add_done_callback(lambda _: handed_over.set())
         if pipeline.device.type == "cpu":
             # Some are the live tensors, and the rest would add to the next step's memory. The disk is not waited for.
-            wait([staged])
+            handed_over.wait()
 
     def wait(self, block: bool = True) -> None:
-        """Raise here what went wrong there."""
+        """Raise any error of the background write."""
         if self._pending and (block or self._pending.done()):
             pending, self._pending = self._pending, None
             pending.result()
 
-    def _stage(
-        self, target: Path, pipeline: DDPMPipeline, tensors: dict[str, Tensor], step: int
-    ) -> tuple[Path, ExitStack]:
-        """The files under a temporary name, and what renames them on closing."""
-        if not all(value.isfinite().all() for value in (*tensors.values(), *pipeline.unet.parameters())):
-            raise RunError(f"the weights overflowed by step {step} and were not saved. Lower --learning_rate; {KEPT}")
-        with _writing(target), ExitStack() as unfinished:
-            for spare in list(self.folder.glob(f"{SPARE_PREFIX}checkpoint-*")):
-                remove(spare)
-            if target.exists() and target not in checkpoints(self.folder).values():
-                set_aside(target)
-            staging = unfinished.enter_context(new_folder(target))
-            pipeline.save_pretrained(staging)
-            save_file(tensors, staging / STATE_TENSORS)
-            return staging, unfinished.pop_all()
+    def export(self, save: Callable[[Path], None]) -> None:
+        """Make what `save` writes the folder's model."""
+        with _writing(f"the model to {self.folder.root}"):
+            self.folder.take_over()
+            export(self.folder, save, self.folder.continues, self.repo_id)
+            self.folder.continues = True
 
-    def _commit(self, target: Path, staged: Future[tuple[Path, ExitStack]], state: dict[str, Any]) -> None:
-        staging, unfinished = staged.result()
-        with _writing(target):
-            with unfinished:
-                write_state(staging, state)
-            self._prune()
+    def _write(
+        self,
+        contents: list[tuple[DDPMPipeline, dict[str, Tensor]]],
+        state: dict[str, Any],
+        handed_over: threading.Event,
+    ) -> None:
+        checkpoint = self.folder.root / f"checkpoint-{state['step']}"
+        with _writing(checkpoint), self.folder.new_checkpoint(state) as staging:
+            _save_finite(*contents.pop(), staging, state["step"])
+            handed_over.set()
+        # A run folder is one model, to `from_pretrained` too: that of its last checkpoint or export.
+        self.export(lambda staging: _copy_model(checkpoint, staging))
+        with _writing(checkpoint):
+            self.folder.prune(self.limit)
 
-    def _prune(self) -> None:
-        surplus = list(checkpoints(self.folder).values())[: -self.limit] if self.limit else []
-        if self.limit == 1 and surplus:
-            # Writing takes room for two in any case, so until the next write the previous one is a free reserve.
-            previous = surplus.pop()
-            previous.rename(previous.with_name(SPARE_PREFIX + previous.name))
-        for folder in surplus:
-            remove(folder)
+
+def _save_finite(pipeline: DDPMPipeline, tensors: dict[str, Tensor], folder: Path, step: int) -> None:
+    if not all(value.isfinite().all() for value in (*tensors.values(), *pipeline.unet.parameters())):
+        raise RunError(f"the weights overflowed by step {step} and were not saved. Lower --learning_rate; {KEPT}")
+    pipeline.save_pretrained(folder)
+    save_file(tensors, folder / STATE_TENSORS)
+    follow_umask(folder / STATE_TENSORS)
+
+
+def _copy_model(checkpoint: Path, target: Path) -> None:
+    for name in MODEL_FILES:
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint / name, target / name)

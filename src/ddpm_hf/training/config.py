@@ -1,11 +1,15 @@
-"""Every setting of a run. The names are the command line's flags; None leaves the choice to the recipe."""
+"""Every setting of a run. The names are the command line's flags; None leaves the choice open.
 
-from dataclasses import dataclass, field, fields
+A resumed run then keeps its own value, and a new one takes the recipe's or the default that `--help` shows.
+"""
+
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, ClassVar
 
 from ..data.config import DataConfig
 from ..errors import InputError
-from ..options import option
+from ..options import kept_option, option
 
 LR_SCHEDULERS = (
     "inverse_sqrt",
@@ -18,17 +22,29 @@ LR_SCHEDULERS = (
 )
 
 
+def _kept_data_option(name: str) -> Any:
+    return field(default=None, metadata=DataConfig.__dataclass_fields__[name].metadata)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(DataConfig):
+    command: ClassVar[str] = "train"  # which command made the run
+
+    center_crop: bool | None = _kept_data_option("center_crop")
+    preserve_input_precision: bool | None = _kept_data_option("preserve_input_precision")
+    skip_damaged: bool | None = _kept_data_option("skip_damaged")
+    dataloader_num_workers: int | None = _kept_data_option("dataloader_num_workers")
     random_flip: bool | None = option(None, "mirror pictures at random (default: only in the paper's recipe)")
-    class_conditional: bool = option(False, "learn the classes of the label column or the folder names")
-    label_dropout: float = option(0.1, "share of pictures shown without their class, for guidance", within=(0, 1))
+    class_conditional: bool | None = kept_option(False, "learn the classes of the label column or the folder names")
+    label_dropout: float | None = kept_option(
+        0.1, "share of pictures shown without their class, for guidance", within=(0, 1)
+    )
 
     output_dir: str | Path = option("ddpm-model", "where the model, checkpoints and logs go", group="run")
-    overwrite_output_dir: bool = option(False, "replace the run that is there; other files are left alone")
+    overwrite_output_dir: bool = option(False, "replace the run that is there, once the new one has a checkpoint")
     resume_from_checkpoint: str | Path | None = option(None, "a checkpoint folder, or `latest`")
-    recipe: str = option("fast", "`paper` is the paper's; `fast` learns sooner", choices=("fast", "paper"))
-    seed: int = option(0, "fixes the first weights and every draw", within=(0,))
+    recipe: str | None = kept_option("fast", "`paper` is the paper's; `fast` learns sooner", choices=("fast", "paper"))
+    seed: int | None = kept_option(0, "fixes the first weights and every draw", within=(0,))
     max_train_steps: int | None = option(None, "stop at this optimizer step", within=(1,))
     max_train_minutes: float | None = option(None, "stop after this much training, resumes included", within=(1e-4,))
     num_epochs: int | None = option(None, "stop after this many passes, unless --max_train_steps is given", within=(1,))
@@ -55,30 +71,32 @@ class TrainConfig(DataConfig):
     train_batch_size: int | None = option(
         None, "pictures for each device and pass", within=(1, 65_536), group="optimisation"
     )
-    gradient_accumulation_steps: int = option(1, "passes for each optimizer step", within=(1, 4096))
+    gradient_accumulation_steps: int | None = kept_option(1, "passes for each optimizer step", within=(1, 4096))
     optimizer: str | None = option(
         None, "`muon` takes the inner layers and leaves the rest to Adam", choices=("muon", "adam")
     )
     learning_rate: float | None = option(None, "the peak rate", within=(0,))
     lr_scheduler: str | None = option(None, "the rate after warm-up", choices=LR_SCHEDULERS)
     lr_warmup_steps: int | None = option(None, "optimizer steps over which the rate rises", within=(0,))
-    adam_beta1: float = option(0.9, "Adam's β1", within=(0, 0.99999))
+    adam_beta1: float | None = kept_option(0.9, "Adam's β1", within=(0, 0.99999))
     adam_beta2: float | None = option(None, "Adam's β2", within=(0, 0.9999999))
-    adam_epsilon: float = option(1e-8, "Adam's ε", within=(1e-30,))
-    adam_weight_decay: float = option(0.0, "decoupled weight decay", within=(0,))
-    max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 for no clipping", within=(0,))
-    use_ema: bool = option(True, "save a moving average of the weights")
+    adam_epsilon: float | None = kept_option(1e-8, "Adam's ε", within=(1e-30,))
+    adam_weight_decay: float | None = kept_option(0.0, "decoupled weight decay", within=(0,))
+    max_grad_norm: float | None = kept_option(1.0, "clip the gradient to this norm; 0 for no clipping", within=(0,))
+    use_ema: bool | None = kept_option(True, "save a moving average of the weights")
     ema_max_decay: float | None = option(None, "the average's largest decay", within=(0, 1))
     ema_inv_gamma: float | None = option(
         None, "with --ema_power, warm the average up as diffusers does", within=(1e-9,)
     )
     ema_power: float | None = option(None, "see --ema_inv_gamma", within=(0,))
 
-    mixed_precision: str = option(
+    mixed_precision: str | None = kept_option(
         "auto", "`auto` is bf16 where it is native", choices=("auto", "no", "bf16", "fp16"), group="speed"
     )
-    gradient_checkpointing: bool = option(False, "recompute activations to save memory")
-    compile: bool | None = option(None, "use torch.compile, which helps only networks that our kernels do not cover")
+    gradient_checkpointing: bool | None = kept_option(False, "recompute activations to save memory")
+    compile: bool | None = kept_option(
+        False, "use torch.compile, which helps only networks that our kernels do not cover"
+    )
     num_threads: int | None = option(None, "CPU threads for each process", within=(1,))
     tune: bool | None = option(None, "fit the fast sampler at the end (default: if that adds under 5%)")
 
@@ -92,15 +110,16 @@ class TrainConfig(DataConfig):
     save_images_epochs: int | None = option(
         None, "preview every so many epochs (default: in 2% of the time)", within=(1,)
     )
-    eval_batch_size: int = option(16, "pictures in a preview", within=(1, 1024))
+    eval_batch_size: int | None = kept_option(16, "pictures in a preview", within=(1, 1024))
     ddpm_num_inference_steps: int | None = option(None, "steps for a preview (default: 15)", within=(1,))
-    logging_steps: int = option(10, "steps for each line of log.jsonl", within=(1,))
+    logging_steps: int | None = kept_option(10, "steps for each line of log.jsonl", within=(1,))
     logger: str | None = option(None, "one of Accelerate's trackers, such as tensorboard or wandb")
-    logging_dir: str | Path = option("logs", "the tracker's folder, inside --output_dir")
+    logging_dir: str | Path | None = kept_option("logs", "the tracker's folder, inside --output_dir")
 
     push_to_hub: bool = option(False, "upload the model and its card at the end", group="publishing")
     hub_model_id: str | None = option(None, "org/name (default: the name of --output_dir)")
-    hub_private_repo: bool = option(False, "make the repository private")
+    hub_private_repo: bool | None = kept_option(False, "make the repository private")
+    hub_overwrite: bool = option(False, "replace an unrelated model, or a card edited on the Hub")
     hub_token: str | None = field(
         default=None, repr=False, metadata=option(None, "default: the token you logged in with").metadata
     )
@@ -112,8 +131,5 @@ class TrainConfig(DataConfig):
         networks = ("model", "model_config_name_or_path", "pretrained_model_name_or_path")
         if len(given := [f"--{name}" for name in networks if getattr(self, name) is not None]) > 1:
             raise InputError(f"{' and '.join(given)} each choose the network; give one")
-
-    def publishable(self) -> dict[str, object]:
-        """The settings without the token, and without any that may hold a path."""
-        private = {spec.name for spec in fields(self) if "Path" in str(spec.type)} | {"hub_token"}
-        return {spec.name: getattr(self, spec.name) for spec in fields(self) if spec.name not in private}
+        if self.label_dropout == 1:
+            raise InputError("--label_dropout 1 would hide every class from the network; give a share below 1")

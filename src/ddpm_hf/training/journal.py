@@ -1,53 +1,44 @@
-"""What a run tells as it goes: the JSON-lines log, the tracker and the preview files."""
+"""What a run tells as it goes: the JSON-lines log, the tracker and the preview files. None of it can end a run."""
 
-import json
 import math
-from pathlib import Path
+from dataclasses import asdict
 
 import numpy as np
 from accelerate import Accelerator
 from PIL import Image
 
-from ..storage import LOG_FILE, updated_files
-from .run_folder import PREVIEWS, TRACKER_PROJECT
+from ..exits import Extras
+from ..runs.names import TRACKER_PROJECT
+from ..runs.run_folder import RunFolder
+from .settings import RunSettings
 
 
 class Journal:
-    def __init__(self, accelerator: Accelerator, folder: Path, step: int, settings: dict[str, object]) -> None:
-        self.accelerator, self.folder = accelerator, folder
-        accelerator.init_trackers(TRACKER_PROJECT, {name: str(value) for name, value in settings.items()})
-        if (folder / LOG_FILE).exists():
-            # Steps after the checkpoint will be run again, and a kill may have cut the last line short.
-            lines = (folder / LOG_FILE).read_text().splitlines(keepends=True)
-            with updated_files(folder) as staging:
-                (staging / LOG_FILE).write_text("".join(line for line in lines if _step_of(line) <= step))
+    def __init__(self, accelerator: Accelerator, folder: RunFolder, settings: RunSettings, extras: Extras) -> None:
+        self.accelerator, self.folder, self.extras = accelerator, folder, extras
+        self.tracker_folder = folder.root / settings.logging_dir / TRACKER_PROJECT
+        with extras.attempt("start the tracker"):
+            accelerator.init_trackers(TRACKER_PROJECT, {name: str(value) for name, value in asdict(settings).items()})
 
     def record(self, step: int, values: dict[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        with (self.folder / LOG_FILE).open("a") as log:
-            log.write(json.dumps({"step": step, **dict.fromkeys(values), **finite}) + "\n")
-        self.accelerator.log(finite, step=step)
+        with self.extras.attempt("write the log"):
+            if self.folder.log:
+                self.folder.log.append(step, dict.fromkeys(values) | finite)
+        with self.extras.attempt("write to the tracker"):
+            self.accelerator.log(finite, step=step)
 
     def show(self, step: int, samples: Image.Image) -> None:
-        (self.folder / PREVIEWS).mkdir(exist_ok=True)
-        samples.save(self.folder / PREVIEWS / f"step-{step:07d}.png")
+        with self.extras.attempt("save a preview"):
+            self.folder.save_preview(step, samples)
         for tracker in self.accelerator.trackers:
             if tracker.name in ("tensorboard", "wandb"):
-                tracker.log_images(
-                    {"samples": np.array(samples.convert("RGB"))[None]}, step=step, **_layout(tracker.name)
-                )
+                layout = {"dataformats": "NHWC"} if tracker.name == "tensorboard" else {}
+                with self.extras.attempt("write to the tracker"):
+                    tracker.log_images({"samples": np.array(samples.convert("RGB"))[None]}, step=step, **layout)
 
     def close(self) -> None:
-        for tracker in self.accelerator.trackers:
-            tracker.finish()
-
-
-def _layout(tracker: str) -> dict[str, str]:
-    return {"dataformats": "NHWC"} if tracker == "tensorboard" else {}
-
-
-def _step_of(line: str) -> float:
-    try:
-        return json.loads(line)["step"] if line.endswith("\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+        with self.extras.attempt("close the tracker"):
+            for tracker in self.accelerator.trackers:
+                tracker.finish()
+            self.folder.claim_tracker_files(self.tracker_folder)

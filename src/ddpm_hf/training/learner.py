@@ -9,19 +9,18 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from ..classes import no_class
+from ..classes import spare_row
 from ..data.stream import PictureStream
 from ..execution import TrainableUNet, exact_fp32, lay_out
 from ..objectives import Objective, stable_target
 from ..pipeline import DDPMPipeline
 from ..seeds import Purpose, addressed_generator, addressed_seed
 from ..transfer import send
-from .config import TrainConfig
 from .corpus import Corpus
 from .graphed import GraphedStep
 from .optimizers import Updater
-from .recipes import Recipe
 from .schedules import EmaSchedule, RateSchedule
+from .settings import RunSettings
 
 # `stable_target`'s peers: how many, within how many values on a CPU and elsewhere, and for how many steps.
 MAX_PEERS, CPU_PEER_VALUES, DEVICE_PEER_VALUES, PEER_STEPS = 1024, 2**22, 2**24, 32
@@ -35,34 +34,39 @@ class Learner:
         accelerator: Accelerator,
         pipeline: DDPMPipeline,
         corpus: Corpus,
-        config: TrainConfig,
-        recipe: Recipe,
+        settings: RunSettings,
         dtype: torch.dtype,
     ) -> None:
-        self.accelerator, self.config, self.recipe = accelerator, config, recipe
+        self.accelerator, self.settings = accelerator, settings
         self.dtype = dtype
         self.device = device = accelerator.device
-        self.objective = Objective(pipeline.diffusion, recipe.loss)
-        self.stream = PictureStream(corpus.pictures, corpus.members, config.seed, recipe.random_flip, device)
-        self.no_class = no_class(pipeline.unet)
-        self.slots = config.gradient_accumulation_steps * accelerator.num_processes
-        self.pictures_per_step = recipe.train_batch_size * self.slots
-        self.rates = RateSchedule(recipe.learning_rate, recipe.lr_scheduler, recipe.lr_warmup_steps)
+        self.objective = Objective(pipeline.diffusion, settings.loss)
+        self.stream = PictureStream(corpus.pictures, corpus.members, settings.seed, settings.random_flip, device)
+        self.no_class = spare_row(pipeline.unet)
+        self.rates = RateSchedule(settings.learning_rate, settings.lr_scheduler, settings.lr_warmup_steps)
         self.decays = EmaSchedule(
-            recipe.ema_max_decay * config.use_ema, recipe.ema_exponent, config.ema_inv_gamma, config.ema_power
+            settings.ema_max_decay * settings.use_ema,
+            settings.ema_exponent,
+            settings.ema_inv_gamma,
+            settings.ema_power,
+            keeps_start=settings.network == "pretrained",
         )
 
         unet = copy.deepcopy(pipeline.unet.to(device)).train()
-        if config.gradient_checkpointing:
+        if settings.gradient_checkpointing:
             unet.enable_gradient_checkpointing()
-        trainable = TrainableUNet(unet, dtype, bool(config.compile))
-        self.updater = Updater(unet, lay_out(pipeline.unet, trainable.layout).eval(), config, recipe, dtype)
+        trainable = TrainableUNet(unet, dtype, settings.compile)
+        self.updater = Updater(unet, lay_out(pipeline.unet, trainable.layout).eval(), settings, dtype)
         # Recomputing saves and restores the generator's state, which a graph cannot record.
-        is_graphed = trainable.fused and not config.gradient_checkpointing
+        is_graphed = trainable.fused and not settings.gradient_checkpointing
         self.graphed = GraphedStep(self.updater, accelerator.num_processes) if is_graphed else None
         self.model = trainable if is_graphed else accelerator.prepare(trainable)
-        self.forward = torch.compile(self.model, dynamic=False) if config.compile else self.model
-        self.device_objective = Objective(pipeline.diffusion.to(device), recipe.loss) if is_graphed else self.objective
+        self.forward = torch.compile(self.model, dynamic=False) if settings.compile else self.model
+        self.device_objective = (
+            Objective(pipeline.diffusion.to(device), settings.loss) if is_graphed else self.objective
+        )
+        # False from the start of an update until the loop has counted the step; such a state must not be saved.
+        self.is_between_steps = True
         self._peers: tuple[int, Tensor, Tensor | None] | None = None
 
     def step(self, step: int, seen: int, progress: float) -> dict[str, Tensor | float]:
@@ -71,10 +75,16 @@ class Learner:
         Each pass of each process fills one slot of the step, and its draws follow from the slot alone, so
         two processes do what two accumulated passes do.
         """
-        size, passes, seed = (self.recipe.train_batch_size, self.config.gradient_accumulation_steps, self.config.seed)
+        size, passes, seed = (
+            self.settings.train_batch_size,
+            self.settings.gradient_accumulation_steps,
+            self.settings.seed,
+        )
         generator = addressed_generator(Purpose.TIMESTEPS, seed, step)
-        timesteps = self.objective.timesteps(self.pictures_per_step, generator).view(size, self.slots)
-        unlabelled = torch.rand(size, self.slots, generator=generator) < self.config.label_dropout
+        timesteps = self.objective.timesteps(self.settings.pictures_per_step, generator).view(
+            size, self.settings.passes
+        )
+        unlabelled = torch.rand(size, self.settings.passes, generator=generator) < self.settings.label_dropout
         total = torch.zeros((), device=self.device)
         for index in range(passes):
             slot = index * self.accelerator.num_processes + self.accelerator.process_index
@@ -87,6 +97,7 @@ class Learner:
             with syncing, exact_fp32(self.dtype):
                 total += self.graphed.backward(self._backward, *inputs) if self.graphed else self._backward(*inputs)
         rate, decay = self.rates.at(step, progress), self.decays.at(step)
+        self.is_between_steps = False
         grad_norm = (self.graphed or self.updater).step(rate, decay)
         return {"loss": total, "grad_norm": grad_norm, "lr": rate, "ema_decay": decay}
 
@@ -94,7 +105,7 @@ class Learner:
         """Embedding rows on the device for labels in which -1 means none."""
         if self.no_class is None:
             return None
-        unknown = (labels < 0) | (not self.config.class_conditional)
+        unknown = (labels < 0) | (not self.settings.class_conditional)
         return send(labels.masked_fill(unknown, self.no_class), self.device)
 
     def _seed(self, seed: int) -> None:
@@ -104,7 +115,7 @@ class Learner:
 
     def _backward(self, *inputs: Any) -> Tensor:
         """Add one pass to the gradients; returns its share of the step's loss."""
-        loss = self._loss(*inputs) / self.config.gradient_accumulation_steps
+        loss = self._loss(*inputs) / self.settings.gradient_accumulation_steps
         self.accelerator.backward(loss * self.updater.loss_scale)
         return loss.detach()
 
@@ -116,7 +127,7 @@ class Learner:
         output = self.forward(x_t, send(t, self.device), rows)
         if peers is not None:
             eligible = None
-            if rows is not None and peer_rows is not None and self.config.class_conditional:
+            if rows is not None and peer_rows is not None and self.settings.class_conditional:
                 eligible = (rows[:, None] == peer_rows) | (rows[:, None] == self.no_class)
             x0, noise = stable_target(objective.diffusion, x0, x_t, noise, t, peers, eligible)
         return objective(output, x0, x_t, noise, t).mean()
@@ -124,7 +135,7 @@ class Learner:
     def _current_peers(self, step: int) -> tuple[Tensor | None, Tensor | None]:
         """The stable target's pictures and their embedding rows, if the loss has one."""
         # A learned variance must see the true spread of x_0.
-        if self.recipe.loss != "balanced" or self.objective.diffusion.learns_variance:
+        if self.settings.loss != "balanced" or self.objective.diffusion.learns_variance:
             return None, None
         number = step // PEER_STEPS
         if self._peers is None or self._peers[0] != number:

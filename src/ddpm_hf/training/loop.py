@@ -1,5 +1,6 @@
 """The training loop."""
 
+import logging
 import time
 
 import torch
@@ -12,44 +13,71 @@ from .interrupts import Interrupted, StopRequest
 from .learner import Learner
 from .steward import Position, Steward
 
+logger = logging.getLogger(__name__)
+
 # Enough for fp16's loss scale to halve its way down to one that works.
 MAX_BAD_STREAK = 20
 MAX_BAD_AT_THE_END = 3
 
 
 def run_loop(learner: Learner, at: Position, steward: Steward | None, stop: StopRequest) -> None:
-    """Advance `at` to the end of the run. Only the first process has a steward."""
-    steps, minutes = learner.recipe.max_train_steps, learner.recipe.max_train_minutes
+    """Advance `at` to the end of the run, and save on every way out. Only the first process has a steward."""
+    first_step = at.step
+    try:
+        _take_steps(learner, at, steward, stop)
+    except RunError:
+        raise  # it has been saved, or cannot be
+    except BaseException:
+        if steward and at.step > first_step and learner.is_between_steps:
+            with steward.extras.attempt("save after the error"):
+                steward.save()
+                logger.warning("Saved at step %d; continue with --resume_from_checkpoint latest", at.step)
+        raise
+    if steward:
+        steward.save()
+
+
+def _take_steps(learner: Learner, at: Position, steward: Steward | None, stop: StopRequest) -> None:
+    settings = learner.settings
     # A group on the host, so that agreeing on the clock and on signals never waits for a GPU.
     group = distributed.new_group(backend="gloo") if learner.accelerator.num_processes > 1 else None
     origin, window, since = time.perf_counter() - at.seconds, [], at.seconds
 
     def progress() -> float:
-        return max(at.step / steps if steps else 0, at.seconds / (60 * minutes) if minutes else 0)
+        return settings.progress(at.step, at.seconds)
 
     with tqdm(
-        total=steps, initial=at.step, desc="Training", unit="step", disable=not steward, mininterval=1, smoothing=0.1
+        total=settings.max_train_steps,
+        initial=at.step,
+        desc="Training",
+        unit="step",
+        disable=not steward,
+        mininterval=1,
+        smoothing=0.1,
     ) as bar:
         while progress() < 1:
             window.append(learner.step(at.step + 1, at.seen, progress()))
+            at.step, at.seen = at.step + 1, at.seen + settings.pictures_per_step
+            learner.is_between_steps = True
             shared = torch.tensor([time.perf_counter() - origin, stop.signal_number], dtype=torch.float64)
             if group is not None:
                 distributed.all_reduce(shared, distributed.ReduceOp.MAX, group)
-            at.step, at.seen, at.seconds = at.step + 1, at.seen + learner.pictures_per_step, float(shared[0])
-            if minutes:
+            at.seconds = float(shared[0])
+            if settings.max_train_minutes:
                 bar.total = max(at.step, round(at.step / progress()))
             bar.update()
-            if at.step % learner.config.logging_steps == 0 or progress() >= 1 or shared[1]:
+            if at.step % settings.logging_steps == 0 or progress() >= 1 or shared[1]:
                 values = _summarise(learner, window, at, at.seconds - since)
                 window, since = [], at.seconds
                 if steward:
                     steward.journal.record(at.step, values)
                     bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
-                _check_streak(learner, at.step, MAX_BAD_STREAK if progress() < 1 else min(at.step, MAX_BAD_AT_THE_END))
+                # A run that ends here must have taken a good step, or it might replace a model with nothing.
+                limit = MAX_BAD_STREAK if progress() < 1 else MAX_BAD_AT_THE_END
+                _check_streak(learner, at.step, min(at.step, limit) if progress() >= 1 or shared[1] else limit)
             if shared[1]:
                 if steward:
-                    steward.checkpoint()
-                    steward.writer.wait()
+                    steward.save()
                 if group is not None:
                     distributed.barrier(group)  # a launcher kills the rest when the first process exits
                 raise Interrupted(
@@ -78,7 +106,7 @@ def _summarise(
         "skipped_steps": int((~good).sum()),
         "epoch": at.seen / len(learner.stream.members),
         "seconds": at.seconds,
-        "images_per_second": len(window) * learner.pictures_per_step / seconds,
+        "images_per_second": len(window) * learner.settings.pictures_per_step / seconds,
     }
 
 

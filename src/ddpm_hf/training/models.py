@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from diffusers import UNet2DModel
 
-from ..classes import class_names, no_class, with_classes
+from ..classes import class_names, spare_row, with_classes, without_classes
 from ..diffusion.schedules import MAX_BETA
 from ..errors import InputError, first_line
 from ..loading import load_pipeline
-from ..notes import write_note
+from ..notes import KEY, write_note
 from ..pipeline import DDPMPipeline
 from ..scheduler import DDPMScheduler
 from ..seeds import Purpose, addressed_seed
@@ -71,7 +71,7 @@ def new_model(
     config: TrainConfig, blueprint: Blueprint, corpus: Corpus, device: torch.device
 ) -> tuple[DDPMPipeline, str]:
     """A model for step 0, and the name of its network."""
-    torch.manual_seed(addressed_seed(Purpose.WEIGHTS, config.seed))
+    torch.manual_seed(addressed_seed(Purpose.WEIGHTS, config.seed or 0))
     channels, height, width = corpus.pictures.shape
     overrides: dict[str, Any] = {} if config.dropout is None else {"dropout": config.dropout}
     overrides["sample_size"] = height if height == width else (height, width)
@@ -83,6 +83,7 @@ def new_model(
         write_note(scheduler, "fast_sampler", None)
         unet = UNet2DModel.from_config(base.unet.config, **overrides)
         unet.load_state_dict(base.unet.state_dict())
+        write_note(unet, "published", None)
     else:
         network = (
             "custom"
@@ -92,12 +93,18 @@ def new_model(
         scheduler = _new_scheduler(config, network)
         overrides |= {"in_channels": channels, "out_channels": channels * (1 + scheduler.diffusion.learns_variance)}
         if blueprint.unet_config:
-            unet = initialise(UNet2DModel.from_config(blueprint.unet_config, **overrides))
+            # Another model's config gives its shape, and nothing of its history or its classes.
+            shape = {key: value for key, value in blueprint.unet_config.items() if key != KEY}
+            if blueprint.unet_config.get(KEY, {}).get("class_names"):
+                overrides["num_class_embeds"] = None
+            unet = initialise(UNet2DModel.from_config(shape, **overrides))
         else:
             unet = create_unet(network, **overrides)
     if config.class_conditional:
         unet = with_classes(unet, corpus.source.class_names)
-    elif class_names(unet) and no_class(unet) is None:
+    elif spare_row(unet) is not None:
+        unet = without_classes(unet)
+    elif class_names(unet):
         raise InputError("this network has a class embedding: add --class_conditional")
     return DDPMPipeline(unet, scheduler), network
 

@@ -7,9 +7,8 @@ from diffusers import UNet2DModel
 from torch import Tensor, nn
 
 from ..execution import compute_dtype
-from .config import TrainConfig
 from .muon import Muon
-from .recipes import Recipe
+from .settings import RunSettings
 
 MUON_MOMENTUM = 0.85
 # Beside Muon, the few parameters that are left to Adam do best at a higher rate.
@@ -20,13 +19,11 @@ FP16_SCALE, FP16_GROWTH = 2.0**14, 2 ** (1 / 2000)
 class Updater:
     """Clips, steps and averages. A step whose gradient is not finite changes no weight and no statistic."""
 
-    def __init__(
-        self, unet: UNet2DModel, ema: UNet2DModel, config: TrainConfig, recipe: Recipe, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, unet: UNet2DModel, ema: UNet2DModel, settings: RunSettings, dtype: torch.dtype) -> None:
         self.named = {name: parameter for name, parameter in unet.named_parameters() if parameter.requires_grad}
         self.parameters = list(self.named.values())
         self.averages = [ema.get_parameter(name) for name in self.named]
-        self.max_norm = config.max_grad_norm or float("inf")
+        self.max_norm = settings.max_grad_norm or float("inf")
         self.scales_loss = dtype == torch.float16
         self.loss_scale = torch.tensor(FP16_SCALE if self.scales_loss else 1.0, device=unet.device)
         self.bad_streak = torch.zeros((), device=unet.device)
@@ -35,16 +32,16 @@ class Updater:
         inner = {
             f"{name}.weight"
             for name, module in unet.named_modules()
-            if recipe.optimizer == "muon"
+            if settings.optimizer == "muon"
             and isinstance(module, nn.Conv2d | nn.Linear)
             and name not in ("conv_in", "conv_out")
         }
         self.optimizers: list[Any] = [
             torch.optim.AdamW(
                 [parameter for name, parameter in self.named.items() if name not in inner],
-                betas=(config.adam_beta1, recipe.adam_beta2),
-                eps=config.adam_epsilon,
-                weight_decay=config.adam_weight_decay,
+                betas=(settings.adam_beta1, settings.adam_beta2),
+                eps=settings.adam_epsilon,
+                weight_decay=settings.adam_weight_decay,
                 fused=True,
             )
         ]
@@ -52,7 +49,7 @@ class Updater:
         if inner:
             matrices = [parameter for name, parameter in self.named.items() if name in inner]
             products = compute_dtype("auto", unet.device) if dtype != torch.float32 else dtype
-            self.optimizers.append(Muon(matrices, MUON_MOMENTUM, config.adam_weight_decay, products))
+            self.optimizers.append(Muon(matrices, MUON_MOMENTUM, settings.adam_weight_decay, products))
 
     @torch.no_grad()
     def step(self, learning_rate: float | Tensor, ema_decay: float | Tensor) -> Tensor:

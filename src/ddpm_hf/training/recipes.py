@@ -1,8 +1,7 @@
 """The choices that a config leaves open: the paper's, or those that learn soonest."""
 
 import math
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
@@ -18,7 +17,7 @@ RATES, FINE_TUNING_SHARES = {"muon": 4e-3, "adam": 2e-3}, {"muon": 0.25, "adam":
 EMA_EXPONENT, FINE_TUNING_EMA_EXPONENT = 16, 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """`TrainConfig`'s fields of the same names, decided, and `EmaSchedule`'s exponent."""
 
@@ -36,7 +35,7 @@ class Recipe:
     ema_exponent: int | None = None
 
 
-def default_network(recipe: str, pixels: int, pictures: int, device: torch.device) -> str:
+def default_network(recipe: str | None, pixels: int, pictures: int, device: torch.device) -> str:
     if recipe == "fast" and device.type == "cpu":
         return "tiny"
     if recipe == "fast" and (device.type != "cuda" or pictures < FEW_PICTURES):
@@ -79,7 +78,7 @@ def _paper(config: TrainConfig, situation: Situation) -> Recipe:
         lr_warmup_steps=5000,
         adam_beta2=0.999,
         ema_max_decay=0.9999,
-        train_batch_size=max(1, batch // (situation.processes * config.gradient_accumulation_steps)),
+        train_batch_size=max(1, batch // (situation.processes * (config.gradient_accumulation_steps or 1))),
         random_flip=True,
         loss=_plain_loss(situation),
         max_train_steps=steps,
@@ -110,26 +109,5 @@ def _plain_loss(situation: Situation) -> str:
     return "bound" if situation.prediction_type == "mu" else "hybrid" if situation.learns_variance else "simple"
 
 
-def decide(config: TrainConfig, situation: Situation, earlier: dict[str, Any] | None) -> Recipe:
-    """What the config gives wins; then what a resumed run had; then the recipe's default."""
-    names = [spec.name for spec in fields(Recipe)]
-    recipe = (_paper if config.recipe == "paper" else _fast)(config, situation)
-    if earlier:
-        recipe = replace(recipe, **{name: earlier[name] for name in names if name in earlier})
-    given = {name: getattr(config, name) for name in names if getattr(config, name, None) is not None}
-    if config.max_train_steps or config.max_train_minutes or config.num_epochs:
-        given |= {"max_train_steps": config.max_train_steps, "max_train_minutes": config.max_train_minutes}
-    recipe = replace(recipe, **given)
-    if config.num_epochs and not config.max_train_steps:
-        each_step = recipe.train_batch_size * config.gradient_accumulation_steps * situation.processes
-        recipe = replace(recipe, max_train_steps=math.ceil(config.num_epochs * situation.pictures / each_step))
-    return recipe
-
-
-def settings(config: TrainConfig, recipe: Recipe, **more: Any) -> dict[str, Any]:
-    """Everything that shapes the weights, as a checkpoint records it and a resume compares it."""
-    names = (
-        *("recipe", "seed", "gradient_accumulation_steps", "adam_beta1", "adam_epsilon", "adam_weight_decay"),
-        *("max_grad_norm", "use_ema", "ema_inv_gamma", "ema_power", "label_dropout"),
-    )
-    return {name: getattr(config, name) for name in names} | asdict(recipe) | more
+def default_recipe(config: TrainConfig, situation: Situation) -> Recipe:
+    return (_paper if config.recipe == "paper" else _fast)(config, situation)

@@ -1,12 +1,16 @@
 """Whether a checkpoint can continue under today's command line, and what has changed if so."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from ..classes import same_spelling
 from ..errors import InputError
 from ..pipeline import DDPMPipeline
+from ..runs.checkpoints import read_state
+from ..runs.run_folder import read_marker
 from .config import TrainConfig
 from .corpus import Corpus
 from .models import check_process, read_unet_config
@@ -16,7 +20,15 @@ logger = logging.getLogger(__name__)
 SET_BY_THE_RUN = ("sample_size", "in_channels", "out_channels", "num_class_embeds", "dropout")
 
 
-def describe_data(corpus: Corpus, conditional: bool) -> dict[str, Any]:
+def read_earlier(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's state. Earlier releases left some of the settings to the run's folder."""
+    state = read_state(checkpoint)
+    implied = {"class_conditional": state["data"]["labels"] is not None}
+    flags = {} if "checkpointing_steps" in state["settings"] else read_marker(checkpoint.absolute().parent)
+    return state | {"settings": flags | implied | state["settings"]}
+
+
+def describe_data(corpus: Corpus, conditional: bool | None) -> dict[str, Any]:
     pictures = corpus.pictures
     labels = xxhash.xxh3_64_hexdigest(pictures.labels.tobytes()) if conditional else None
     return {"pictures": len(pictures), "shape": list(pictures.shape), "content": pictures.digest, "labels": labels}
@@ -53,6 +65,15 @@ def check_same_data(now: dict[str, Any], before: dict[str, Any]) -> None:
             f"cannot resume on other data ({detail}). To train this model on it, start a new --output_dir "
             "with --pretrained_model_name_or_path"
         )
+
+
+def check_same_classes(now: list[str], before: list[str]) -> None:
+    for new, old in zip(map(same_spelling, now), map(same_spelling, before)):
+        if new != old:
+            raise InputError(
+                f"cannot resume: the model's class {old!r} is now named {new!r}. Rename it back, or start a new "
+                "--output_dir with --pretrained_model_name_or_path"
+            )
 
 
 def report_changes(now: dict[str, Any], before: dict[str, Any]) -> None:

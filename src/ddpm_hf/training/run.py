@@ -1,11 +1,10 @@
 """`train`: check everything, then set up a run and see it through."""
 
-import json
 import logging
 import math
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +14,31 @@ from accelerate.tracking import get_available_trackers
 from accelerate.utils import ProjectConfiguration
 from safetensors.torch import load_file
 
-from ..checkpoint_folders import STATE_JSON, STATE_TENSORS
 from ..data.cache import choose_size
 from ..data.report import describe
 from ..data.sources import open_source
 from ..errors import InputError
 from ..execution import compute_dtype, reusing_memory
-from ..hub.upload import open_repository
+from ..exits import forgiving_output
+from ..hub.card import SavedModel
+from ..hub.origin import Origin
+from ..hub.repository import Repository
+from ..hub.upload import check_pushable, push_to
 from ..launch import on_main, start_processes
 from ..notes import read_note, write_note
 from ..pipeline import DDPMPipeline
+from ..runs.names import STATE_TENSORS
+from ..runs.run_folder import RunFolder
 from ..unet import as_pair
-from . import recipes, resuming, run_folder
+from . import facts, resuming
 from .config import TrainConfig
 from .corpus import Corpus, load_corpus
 from .interrupts import StopRequest
 from .learner import Learner
 from .loop import run_loop
 from .models import Blueprint, new_model
+from .recipes import Situation
+from .settings import LENGTHS, RunSettings, decide, fill_in
 from .steward import Position, Steward
 
 logger = logging.getLogger(__name__)
@@ -47,37 +53,86 @@ class TrainResult:
     seconds: float
     held_out_loss: float | None
     repo_id: str | None
+    already_finished: bool = False  # so nothing in the folder has changed
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A run that has passed every check."""
+
+    settings: RunSettings
+    pipeline: DDPMPipeline
+    corpus: Corpus
+    data: dict[str, Any]
+    at: Position
 
 
 def train(config: TrainConfig) -> TrainResult:
     """Train, export to `config.output_dir`, and push if asked. Under `accelerate launch`, call it in every process."""
-    state, folder = start_processes(config.num_threads), Path(config.output_dir)
-    accelerator = _accelerator(config)
+    state, folder = start_processes(config.num_threads), RunFolder(config.output_dir)
     with ExitStack() as cleanup:
+        cleanup.enter_context(forgiving_output())
 
-        def claim() -> tuple[Path | None, str | None]:
-            cleanup.callback(run_folder.lock(folder).release)
-            checkpoint, name = (run_folder.find_checkpoint(config), config.hub_model_id or folder.resolve().name)
-            return checkpoint, open_repository(
-                name, config.hub_private_repo, config.hub_token
-            ) if config.push_to_hub else None
+        def claim() -> tuple[Path | None, dict[str, Any] | None]:
+            cleanup.enter_context(folder)
+            base = config.pretrained_model_name_or_path
+            checkpoint = folder.find_checkpoint(config.resume_from_checkpoint, config.overwrite_output_dir, base)
+            return checkpoint, resuming.read_earlier(checkpoint) if checkpoint else None
 
-        checkpoint, repo_id = on_main(state, claim)
-        learner, pipeline, corpus, at, record = _set_up(accelerator, config, checkpoint)
+        checkpoint, earlier = on_main(state, claim)
+        config = fill_in(config, earlier["settings"] if earlier else {}, state.num_processes)
+        start_processes(config.num_threads)
+        accelerator = _accelerator(config)
+        repository = _repository(config) if state.is_main_process else None
+        run = _set_up(config, accelerator, checkpoint, earlier)
+        folder.protect([*run.corpus.source.files(), config.model_config_name_or_path])
+
+        if checkpoint and on_main(state, lambda: _is_finished(folder, checkpoint, run)):
+            logger.info("This run finished at step %d, so nothing changes; to go on, give a longer length", run.at.step)
+            repo_id = on_main(state, lambda: push_to(repository, folder.root) if repository else None)
+            held_out_loss = SavedModel.read(folder.root).training.get("held_out_loss")
+            return TrainResult(folder.root, run.at.step, run.at.seconds, held_out_loss, repo_id, already_finished=True)
+
+        learner = _learner(accelerator, run, checkpoint)
         state.wait_for_everyone()  # all have read the checkpoint before its folder changes
-        on_main(state, lambda: run_folder.take_over(config, checkpoint, at.step))
-        steward = Steward(learner, pipeline, corpus, at, record, repo_id) if state.is_main_process else None
-        if steward:
+
+        def begin() -> None:
+            folder.check_model_is_ours()
+            if repository:
+                check_pushable(repository, run.pipeline, Origin.of(str(folder.root)) if folder.continues else None)
+            folder.begin(checkpoint, run.at.step, {"command": config.command, **_without_paths(run.settings)})
+
+        on_main(state, begin)
+        steward = None
+        if state.is_main_process:
+            steward = Steward(learner, run.pipeline, run.corpus, run.at, run.data, folder, repository)
             cleanup.callback(steward.close)
         with StopRequest() as stop, reusing_memory(learner.device):
-            run_loop(learner, at, steward, stop)
-            if steward:
-                steward.checkpoint()
-                steward.writer.wait()
+            run_loop(learner, run.at, steward, stop)
         if steward:
             steward.finish()
-            steward.publish()
-    return TrainResult(folder, at.step, at.seconds, steward.held_out_loss if steward else None, repo_id)
+        repo_id = push_to(repository, folder.root) if steward and repository else None
+    return TrainResult(folder.root, run.at.step, run.at.seconds, steward.held_out_loss if steward else None, repo_id)
+
+
+def _repository(config: TrainConfig) -> Repository | None:
+    """So far only the token is checked: nothing is created until the data is known to be good."""
+    if not config.push_to_hub:
+        return None
+    name = config.hub_model_id or Path(config.output_dir).resolve().name
+    return Repository(name, bool(config.hub_private_repo), config.hub_token, config.hub_overwrite)
+
+
+def _without_paths(settings: RunSettings) -> dict[str, Any]:
+    return {name: value for name, value in asdict(settings).items() if name != "logging_dir"}
+
+
+def _is_finished(folder: RunFolder, checkpoint: Path, run: Setup) -> bool:
+    """No step is left, and the last export was made. Earlier releases did not record that, but drew its samples."""
+    if run.settings.progress(run.at.step, run.at.seconds) < 1 or not folder.is_up_to_date(checkpoint, run.at.step):
+        return False
+    model = SavedModel.read(folder.root)
+    return model.training.get("finished", model.has_samples)
 
 
 def _accelerator(config: TrainConfig) -> Accelerator:
@@ -89,7 +144,7 @@ def _accelerator(config: TrainConfig) -> Accelerator:
     accelerator = Accelerator(
         mixed_precision="no",
         log_with=config.logger,
-        project_config=ProjectConfiguration(logging_dir=str(Path(config.output_dir, config.logging_dir))),
+        project_config=ProjectConfiguration(logging_dir=str(Path(config.output_dir, str(config.logging_dir)))),
     )
     if accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM):
         raise InputError(f"{accelerator.distributed_type.value} shards the model; launch with plain data parallelism")
@@ -106,7 +161,7 @@ def _dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
 
 
 def _read_pictures(config: TrainConfig, blueprint: Blueprint) -> Corpus:
-    source = open_source(config, need_labels=config.class_conditional)
+    source = open_source(config, need_labels=bool(config.class_conditional))
     size = config.size or (as_pair(blueprint.size) if blueprint.size else choose_size(source, config))
     blueprint.check_size(size)
     if blueprint.pipeline and config.channels not in (None, blueprint.channels):
@@ -118,22 +173,23 @@ def _read_pictures(config: TrainConfig, blueprint: Blueprint) -> Corpus:
 
 
 def _set_up(
-    accelerator: Accelerator, config: TrainConfig, checkpoint: Path | None
-) -> tuple[Learner, DDPMPipeline, Corpus, Position, dict[str, Any]]:
+    config: TrainConfig, accelerator: Accelerator, checkpoint: Path | None, earlier: dict[str, Any] | None
+) -> Setup:
     device, blueprint = accelerator.device, Blueprint.of(config, checkpoint)
-    earlier = json.loads((checkpoint / STATE_JSON).read_text()) if checkpoint else None
     if earlier and blueprint.pipeline:
         resuming.check_same_model(config, blueprint.pipeline, earlier)
     corpus = _read_pictures(config, blueprint)
     data = resuming.describe_data(corpus, config.class_conditional)
     if earlier and blueprint.pipeline:
         resuming.check_same_data(data, earlier["data"])
+        if config.class_conditional:
+            resuming.check_same_classes(corpus.source.class_names, blueprint.pipeline.class_names)
         pipeline, network = blueprint.pipeline, earlier["settings"]["network"]
         at = Position(earlier["step"], earlier["seen"], earlier["seconds"])
     else:
         (pipeline, network), at = new_model(config, blueprint, corpus, device), Position()
 
-    situation = recipes.Situation(
+    situation = Situation(
         network=network,
         width=pipeline.unet.config.block_out_channels[0],
         pixels=math.prod(corpus.pictures.size),
@@ -144,62 +200,47 @@ def _set_up(
         processes=accelerator.num_processes,
         device=device,
     )
-    recipe, dtype = recipes.decide(config, situation, earlier and earlier["settings"]), _dtype(config, device)
-    learner = Learner(accelerator, pipeline, corpus, config, recipe, dtype)
-    settings = recipes.settings(
-        config, recipe, network=network, processes=situation.processes, precision=DTYPE_NAMES[dtype]
-    )
-    if checkpoint and earlier:
-        learner.updater.restore(load_file(checkpoint / STATE_TENSORS))
+    settings = decide(config, situation, earlier["settings"] if earlier else {}, DTYPE_NAMES[_dtype(config, device)])
+    if earlier and settings.progress(at.step, at.seconds) >= 1:
+        # No step will be taken, so the model must not claim settings that it never trained with.
+        recorded = {name: value for name, value in earlier["settings"].items() if name in asdict(settings)}
+        settings = replace(settings, **{name: value for name, value in recorded.items() if name not in LENGTHS})
+        return Setup(settings, pipeline, corpus, data, at)
+    if earlier:
         logger.info("Resuming from %s", checkpoint)
-        resuming.report_changes(settings, earlier["settings"])
-    before = read_note(pipeline.unet, "training") if earlier else {}
-    write_note(pipeline.unet, "training", before | _card_facts(config, corpus, learner, settings))
-    _announce(pipeline, corpus, learner, settings)
-    return learner, pipeline, corpus, at, {"settings": settings, "data": data}
+        resuming.report_changes(asdict(settings), earlier["settings"])
+    before = (
+        read_note(pipeline.unet, "training") if earlier else facts.starting_facts(config, settings, corpus, pipeline)
+    )
+    write_note(pipeline.unet, "training", facts.current_facts(before, settings, corpus, device))
+    if settings.class_conditional:
+        write_note(pipeline.unet, "no_class_trained", settings.label_dropout > 0)
+    _announce(pipeline, corpus, settings, device)
+    return Setup(settings, pipeline, corpus, data, at)
 
 
-def _card_facts(config: TrainConfig, corpus: Corpus, learner: Learner, settings: dict[str, Any]) -> dict[str, Any]:
-    """These are published, so a local path gives only its last part."""
-    device, base = learner.device, config.pretrained_model_name_or_path
-    kind = f"{torch.get_num_threads()}-thread CPU" if device.type == "cpu" else device.type
-    if device.type == "cuda":
-        kind = torch.cuda.get_device_name(device)
-    facts = {
-        "data": corpus.source.name,
-        "dataset_id": corpus.source.hub_id,
-        "pictures": len(corpus.members),
-        "batch_size": learner.pictures_per_step,
-        "flips": settings["random_flip"],
-        "ema": config.use_ema,
-        "hardware": kind if settings["processes"] == 1 else f"{settings['processes']} x {kind}",
-        **{name: settings[name] for name in ("recipe", "optimizer", "learning_rate", "loss", "precision")},
-    }
-    optional = {"credit": config.data_credit, "license": config.license}
-    if base:
-        is_local = Path(base).expanduser().exists()
-        optional |= {
-            "base_model": Path(base).resolve().name if is_local else str(base),
-            "base_model_id": None if is_local else str(base),
-        }
-    return facts | {name: value for name, value in optional.items() if value}
+def _learner(accelerator: Accelerator, run: Setup, checkpoint: Path | None) -> Learner:
+    dtype = compute_dtype(run.settings.precision, accelerator.device)
+    learner = Learner(accelerator, run.pipeline, run.corpus, run.settings, dtype)
+    if checkpoint:
+        learner.updater.restore(load_file(checkpoint / STATE_TENSORS))
+    return learner
 
 
-def _announce(pipeline: DDPMPipeline, corpus: Corpus, learner: Learner, settings: dict[str, Any]) -> None:
-    recipe, held_out = learner.recipe, len(corpus.held_out_members)
+def _announce(pipeline: DDPMPipeline, corpus: Corpus, settings: RunSettings, device: torch.device) -> None:
+    held_out = len(corpus.held_out_members)
     limits = [
         f"{limit:,g} {unit}"
-        for limit, unit in ((recipe.max_train_steps, "steps"), (recipe.max_train_minutes, "minutes"))
+        for limit, unit in ((settings.max_train_steps, "steps"), (settings.max_train_minutes, "minutes"))
         if limit
     ]
     origin = corpus.source.held_out.split if corpus.source.held_out else "the training pictures"
     logger.info("Held out: %s", f"{held_out} from {origin}" if held_out else "none, so there is no held-out loss")
     logger.info(
-        f"Model: {settings['network']}, {pipeline.unet.num_parameters():,} parameters, predicting "
-        f"{pipeline.diffusion.prediction_type}, in {settings['precision']} "
-        f"on {settings['processes']} x {learner.device.type}"
+        f"Model: {settings.network}, {pipeline.unet.num_parameters():,} parameters, predicting "
+        f"{pipeline.diffusion.prediction_type}, in {settings.precision} on {settings.processes} x {device.type}"
     )
     logger.info(
-        f"Recipe: {settings['recipe']} ({recipe.optimizer} at {recipe.learning_rate:g}, {recipe.loss} loss), "
-        f"batch {learner.pictures_per_step}, for {' or '.join(limits)}"
+        f"Recipe: {settings.recipe} ({settings.optimizer} at {settings.learning_rate:g}, {settings.loss} loss), "
+        f"batch {settings.pictures_per_step}, for {' or '.join(limits)}"
     )

@@ -1,0 +1,28 @@
+"""The names of the files in an output folder."""
+
+BOOKKEEPING = ".ddpm-hf"  # the lists of our files, the locks, and unfinished writes
+
+INDEX = "model_index.json"
+UNET_CONFIG = "unet/config.json"
+WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
+SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
+MODEL_FILES = (INDEX, UNET_CONFIG, WEIGHTS, SCHEDULER_CONFIG)
+
+README = "README.md"
+CARD_BESIDE_README = "model_card.md"
+SAMPLES = "samples.png"
+LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "LICENCE", "LICENCE.md", "LICENCE.txt", "NOTICE")
+
+RUN_MARKER = "ddpm_hf_run.json"  # in every folder that the trainer writes to
+LOG = "log.jsonl"
+PREVIEWS = "previews"
+TRACKER_PROJECT = "ddpm-hf"
+NEXT_RUN = "next-run"  # a run's log and previews, until it has a checkpoint and replaces what was there
+
+STATE_JSON = "training_state.json"
+STATE_TENSORS = "training_state.safetensors"
+SPARE_PREFIX = "spare-"
+SET_ASIDE_PREFIX = "set-aside-"
+
+GRID = "grid.png"
+NEAREST = "nearest.png"

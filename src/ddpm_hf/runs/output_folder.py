@@ -1,0 +1,256 @@
+"""Every write to, and every deletion from, a user's folder goes through `OutputFolder`."""
+
+import itertools
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from ..errors import InputError
+from ..storage import files_under, sync
+from .file_list import Entry, FileList, Standing
+from .names import BOOKKEEPING, INDEX, SET_ASIDE_PREFIX
+
+logger = logging.getLogger(__name__)
+
+
+class OutputFolder:
+    """A folder that we write to, locked inside a `with` block. Names are relative to it, with forward slashes.
+
+    A file is deleted or replaced only if the list has it, its bytes are as we wrote them, no link leads to it, and
+    it is none of the job's inputs. Jobs call `check_free` before they start; whatever is in the way all the same
+    when a file lands is set aside.
+
+    Each `purpose` has its own list and lock, so samples can go into the folder of a live run.
+    """
+
+    def __init__(self, root: str | os.PathLike, purpose: str) -> None:
+        self.root = Path(root).expanduser()
+        self._inputs: set[tuple[int, int]] = set()
+        self.mutex = threading.RLock()  # checkpoints are written in the background
+        self._home = self.root / BOOKKEEPING
+        self._partial = self._home / f"{purpose}-partial"
+        self._lock = FileLock(self._home / f"{purpose}-lock")
+        self._aside: Path | None = None
+        self._numbers = itertools.count()
+        self.list = FileList(self._home / f"{purpose}.jsonl")
+
+    def __enter__(self) -> Self:
+        if self.root.exists() and not self.root.is_dir():
+            raise InputError(f"the output folder {self.root} is a file")
+        self._made = [folder for folder in (self._home, *self._home.parents) if not folder.exists()]
+        self._home.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"{self.root} is in use by another run or command; wait, or write elsewhere") from None
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self.list = FileList(self.list.path)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(OSError), self.staging() as staging:  # an untidy list is as good
+            self.list.tidy(staging / "list")
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._lock.release()
+        if self._made and not self.list.path.exists():  # a job that wrote nothing leaves nothing
+            with suppress(OSError):
+                Path(self._lock.lock_file).unlink(missing_ok=True)
+                for folder in self._made:
+                    folder.rmdir()
+
+    # What may be touched
+
+    def exists(self, name: str) -> bool:
+        return os.path.lexists(self.root / name)
+
+    def listed(self, folder: str = "") -> list[str]:
+        """The names on the list, edited or not, in the folder or one below it."""
+        with self.mutex:
+            return [name for name in self.list.entries if not folder or name.startswith(f"{folder}/")]
+
+    def standing(self, name: str) -> Standing | None:
+        """None for a file that is not as we wrote it, or that we must leave alone."""
+        path = self.root / name
+        if name not in self.list.entries or not path.is_file() or self._is_linked(name) or self.is_input(name):
+            return None
+        entry = self.list.match(name, path)
+        return entry.standing if entry else None
+
+    def is_free(self, name: str) -> bool:
+        """Whether we may write a file of this name."""
+        return not self._is_linked(name) and (not self.exists(name) or self.standing(name) in ("ours", "presumed"))
+
+    def check_free(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not self.is_free(name):
+                why = "has been edited since we wrote it" if name in self.list.entries else "is not a file of ours"
+                why = "is, or lies behind, a link" if self._is_linked(name) else why
+                why = "is an input" if self.is_input(name) else why
+                raise InputError(f"this would replace {self.root / name}, which {why}; move it, or write elsewhere")
+
+    def free_name(self, name: str) -> str:
+        """`name`, or where that is someone else's, the first free one of name-2, name-3 and so on."""
+        path = Path(name)
+        numbered = (f"{path.stem}-{number}{path.suffix}" for number in itertools.count(2))
+        return next(filter(self.is_free, itertools.chain([name], numbered)))
+
+    def protect(self, inputs: Iterable[str | os.PathLike | None]) -> None:
+        """Name the files that the job reads."""
+        self._inputs |= {_identity(path) for path in inputs if path and os.path.exists(path)}
+
+    def is_input(self, name: str) -> bool:
+        return bool(self._inputs) and (self.root / name).exists() and _identity(self.root / name) in self._inputs
+
+    def _is_linked(self, name: str) -> bool:
+        return any((self.root / part).is_symlink() for part in (Path(name), *Path(name).parents[:-1]))
+
+    # Writing
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder on the same file system, which is gone afterwards."""
+        staging = self._partial / str(next(self._numbers))
+        staging.mkdir(parents=True)
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def write(self, name: str, save: Callable[[Path], object]) -> Path:
+        """One file, by `save(path)`."""
+        with self.staging() as staging:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            save(staging / name)
+            self.commit(staging)
+        return self.root / name
+
+    def commit(
+        self, staging: Path, replacing: Iterable[str] = (), merged: Collection[str] = (), durable: bool = True
+    ) -> None:
+        """Once all the files in `staging` are on disk, remove those of `replacing` and move the new ones in.
+
+        A `merged` file holds all that its owner put in the one that it replaces. Weights go first and the model's
+        index last, so that no file describes weights that are not there yet.
+        """
+        entries = self._seal(staging, durable)
+        with self.mutex:
+            for name in merged:
+                if self.exists(name) and self.standing(name) != "ours":
+                    entries[name] = Entry(entries[name].size, entries[name].checksum, "shared")
+            self.remove(replacing)
+            in_the_way = [name for name in entries if name not in merged and self.exists(name)]
+            self._set_aside_together([name for name in in_the_way if self.standing(name) != "ours"])
+            self.list.add(entries, durable)
+            for name in sorted(entries, key=lambda name: (name == INDEX, not name.endswith(".safetensors"))):
+                (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+                (staging / name).replace(self.root / name)
+                self.list.settle(name)
+            if durable:
+                sync(self.root)
+
+    def commit_folder(self, staging: Path, name: str, make_room: Callable[[], None]) -> None:
+        """`staging` becomes the folder `name` in one rename. `make_room` is called once it is safe on disk."""
+        entries = self._seal(staging, True)
+        sync(staging)
+        with self.mutex:
+            make_room()
+            if self.exists(name):
+                self.set_aside(name)
+            self.list.add({f"{name}/{inner}": entry for inner, entry in entries.items()})
+            staging.rename(self.root / name)
+            sync(self.root)
+
+    def _seal(self, staging: Path, durable: bool) -> dict[str, Entry]:
+        files = files_under(staging)
+        for path in files if durable else []:
+            sync(path)
+        return {path.relative_to(staging).as_posix(): Entry.of(path) for path in files}
+
+    def disown(self, name: str) -> None:
+        """A file turns out to hold its owner's work."""
+        self.list.add({name: Entry.of(self.root / name, "shared")})
+
+    def rename(self, name: str, new_name: str) -> None:
+        """A file or a folder, with its place on the list. Whatever has the new name is set aside."""
+        with self.mutex:
+            if self.exists(new_name):
+                self.set_aside(new_name)
+            moved = self.listed(name) or [name] * (name in self.list.entries)
+            self.list.add({new_name + old.removeprefix(name): self.list.entries[old][-1] for old in moved})
+            (self.root / new_name).parent.mkdir(exist_ok=True)
+            (self.root / name).rename(self.root / new_name)
+            self._forget(name)
+
+    # Deleting
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Delete those that are ours, and set aside those that are presumed to be. The rest stay."""
+        with self.mutex:
+            presumed = []
+            for name in list(names):
+                standing = self.standing(name)
+                if standing == "presumed":
+                    presumed.append(name)
+                elif standing == "ours":
+                    (self.root / name).unlink()
+                    self._forget(name)
+            self._set_aside_together(presumed)
+
+    def remove_folder(self, name: str) -> bool:
+        """Delete our files in a folder, unless one of them was edited or there are none; returns whether it did."""
+        with self.mutex:
+            ours = [inner for inner in self.listed(name) if self.exists(inner)]
+            if not ours or any(self.standing(inner) != "ours" for inner in ours):
+                return False
+            inside = [path for path in (self.root / name).rglob("*") if path.is_symlink() or not path.is_dir()]
+            if len(inside) > len(ours):
+                self.remove(ours)
+                return True
+            with self.staging() as doomed:  # it loses its name first, so no half-deleted folder is seen under it
+                (self.root / name).rename(doomed / "folder")
+            self._forget(name)
+            return True
+
+    def set_aside(self, name: str) -> None:
+        """Keep a file or folder under a name that nothing of ours looks for."""
+        path = self.root / name
+        self._move_out(name, _unused(path.parent, f"-{path.name}"))
+
+    def _set_aside_together(self, names: list[str]) -> None:
+        """Into one folder for the whole job, unless a name comes up twice."""
+        for name in names:
+            if self._aside is None or os.path.lexists(self._aside / name):
+                self._aside = _unused(self.root, "")
+            (self._aside / name).parent.mkdir(parents=True, exist_ok=True)
+            self._move_out(name, self._aside / name)
+
+    def _move_out(self, name: str, target: Path) -> None:
+        with self.mutex:
+            (self.root / name).rename(target)
+            self._forget(name)
+        logger.info("Moved %s to %s", self.root / name, target)
+
+    def _forget(self, name: str) -> None:
+        """Of a file or folder that is gone; and drop the folders that this has emptied."""
+        for gone in [name] if name in self.list.entries else self.listed(name):
+            self.list.forget(gone)
+        with suppress(OSError):
+            for parent in Path(name).parents[:-1]:
+                (self.root / parent).rmdir()
+
+
+def _identity(path: str | os.PathLike) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def _unused(parent: Path, suffix: str) -> Path:
+    paths = (parent / f"{SET_ASIDE_PREFIX}{number}{suffix}" for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))

@@ -1,0 +1,200 @@
+"""A training run's folder: where it resumes from, its checkpoints and records, and replacing the run before it."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ..errors import InputError
+from .checkpoints import check_whole, checkpoints, newest_whole, write_state
+from .file_list import Entry
+from .log import LogFile, claim_tail, read_log
+from .model_folder import ModelFolder
+from .names import INDEX, LOG, MODEL_FILES, NEXT_RUN, PREVIEWS, RUN_MARKER, SAMPLES, SPARE_PREFIX
+
+logger = logging.getLogger(__name__)
+
+_TRACKER_FILES = "events.out.tfevents."
+
+
+def read_marker(root: Path) -> dict[str, Any]:
+    """The flags of the run in a folder; empty if there is none."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((root / RUN_MARKER).read_bytes()))
+    return {}
+
+
+class RunFolder(ModelFolder):
+    """A run that replaces another, or leaves later checkpoints behind, changes nothing until it has a checkpoint.
+
+    Until that takeover its log and previews go into `next-run/`.
+    """
+
+    log: LogFile | None = None
+    continues = False  # whether the model at the top is an earlier state of this run
+    awaits_takeover = False
+
+    def find_checkpoint(self, asked: str | Path | None, overwrite: bool, base: str | Path | None) -> Path | None:
+        """Where this run continues from, if anywhere. Refuses a folder in which it would destroy something."""
+        checkpoint = self._locate(asked, overwrite)
+        claim_tail(self, LOG)
+        if checkpoint and self._holds(checkpoint):
+            self.continues = True
+            return checkpoint
+        if not checkpoint and base and Path(base).exists() and self._is_replaced_by_a_run(Path(base)):
+            raise InputError("the pretrained model lies in --output_dir, where it would be replaced; choose another")
+        self.check_free((*MODEL_FILES, SAMPLES, LOG, RUN_MARKER))
+        if (self.exists(INDEX) or checkpoints(self.root)) and not overwrite:
+            resuming = "continue it with --resume_from_checkpoint latest, " if checkpoints(self.root) else ""
+            raise InputError(
+                f"{self.root} already holds a run: {resuming}replace it with --overwrite_output_dir, or choose "
+                "another --output_dir"
+            )
+        if any(self.root.glob("checkpoint-[0-9]*/*")) and not overwrite:
+            raise InputError(f"{self.root} already holds a run of another program; choose another --output_dir")
+        return checkpoint
+
+    def _locate(self, asked: str | Path | None, overwrite: bool) -> Path | None:
+        if asked is None:
+            return None
+        if str(asked) != "latest":
+            checkpoint = next((path for path in (Path(asked), self.root / asked) if os.path.lexists(path)), None)
+            if checkpoint is None:
+                raise InputError(f"the checkpoint {asked} does not exist")
+            check_whole(checkpoint)
+            return checkpoint
+        checkpoint = newest_whole(self.root)
+        if checkpoint is None and checkpoints(self.root) and not overwrite:
+            raise InputError(f"every checkpoint in {self.root} is damaged; restore one, or choose another --output_dir")
+        return checkpoint
+
+    def _holds(self, checkpoint: Path) -> bool:
+        """By its name, which may be a link to another disk, or by where it really lies."""
+        linked = [path.resolve() for path in checkpoints(self.root).values()]
+        parents = (Path(os.path.abspath(checkpoint)).parent.resolve(), checkpoint.resolve().parent)
+        return self.root.resolve() in parents or checkpoint.resolve() in linked
+
+    def _is_replaced_by_a_run(self, base: Path) -> bool:
+        return base.resolve() in [path.resolve() for path in (self.root, *checkpoints(self.root).values())]
+
+    def is_up_to_date(self, checkpoint: Path, step: int) -> bool:
+        """Whether `checkpoint` is the last of this folder, and its model the one at the top."""
+        return self.continues and not self._left_behind(checkpoint, step) and self.has_weights_of(checkpoint)
+
+    def has_checkpoint(self, step: int) -> bool:
+        """Of this run, at this step."""
+        name = f"checkpoint-{step}"
+        return self.continues and name not in self._abandoned and self.exists(name)
+
+    def _left_behind(self, checkpoint: Path | None, step: int) -> list[str]:
+        """The checkpoints that are no part of this run's history."""
+        own = checkpoint and checkpoint.resolve()
+        found = checkpoints(self.root).items()
+        return [path.name for at, path in found if not self.continues or (at >= step and path.resolve() != own)]
+
+    def check_model_is_ours(self) -> None:
+        """Before a run that will replace it."""
+        self.check_free((*MODEL_FILES, *([] if self.continues else [SAMPLES])))
+
+    def begin(self, checkpoint: Path | None, step: int, flags: dict[str, Any]) -> None:
+        """Called once all input is known to be good. `step` is the checkpoint's, or 0."""
+        self._started = time.time()
+        self._flags, self._abandoned = flags, self._left_behind(checkpoint, step)
+        self._earlier_records = [] if self.continues else [name for name in self.listed() if _TRACKER_FILES in name]
+        for name in self.listed(PREVIEWS):
+            if not self.continues or int(name.removesuffix(".png").rpartition("-")[2]) > step:
+                self._earlier_records.append(name)
+        self._drop_next_run()
+        self.awaits_takeover = bool(self._abandoned) or (self.exists(INDEX) and not self.continues)
+        if self.awaits_takeover:
+            logger.info(
+                "%s stays as it is until the first checkpoint; the log is in %s/ till then", self.root, NEXT_RUN
+            )
+        else:
+            self._claim()
+        if self.continues and checkpoint and checkpoint.name.startswith(SPARE_PREFIX) and not self.awaits_takeover:
+            self.rename(checkpoint.name, checkpoint.name.removeprefix(SPARE_PREFIX))
+        # Steps after the checkpoint will be run again.
+        kept = [line for line, record in read_log(self.root / LOG) if self.continues and record["step"] <= step]
+        try:
+            self.log = LogFile(self, self._record_name(LOG), b"".join(kept))
+        except OSError as error:
+            logger.warning("Cannot write the log: %s. Training goes on without it", error)
+
+    def _claim(self) -> None:
+        self.remove(self._earlier_records)
+        self.write(RUN_MARKER, lambda path: path.write_text(json.dumps(self._flags, indent=2) + "\n"))
+
+    def _record_name(self, name: str) -> str:
+        return f"{NEXT_RUN}/{name}" if self.awaits_takeover else name
+
+    def _drop_next_run(self) -> None:
+        claim_tail(self, f"{NEXT_RUN}/{LOG}")
+        self.remove(self.listed(NEXT_RUN))
+
+    def take_over(self) -> None:
+        """Make the folder this run's alone. A replaced run's checkpoints go; those of an abandoned branch are kept."""
+        with self.mutex:
+            if not self.awaits_takeover:
+                return
+            for name in self._abandoned:
+                if self.exists(name) and (self.continues or not self.remove_folder(name)):
+                    self.set_aside(name)
+            self.awaits_takeover = False
+            self._earlier_records.append(LOG)
+            self._claim()
+            if self.log:
+                self.log.update_list()
+                self.log.name = LOG
+            for name in self.listed(NEXT_RUN):
+                if self.exists(name):
+                    self.rename(name, name.removeprefix(f"{NEXT_RUN}/"))
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(OSError):
+            if self.log:
+                self.log.update_list()
+            if self.awaits_takeover:
+                self._drop_next_run()
+        super().__exit__(*exception)
+
+    def save_preview(self, step: int, samples: Image.Image) -> None:
+        with self.mutex:
+            self.write(self._record_name(f"{PREVIEWS}/step-{step:07d}.png"), samples.save)
+
+    def claim_tracker_files(self, folder: Path) -> None:
+        """List the closed event files that this process wrote. Outside the run's folder nothing is ever ours."""
+        for path in folder.resolve().glob(f"{_TRACKER_FILES}*.{os.getpid()}.*"):
+            if path.is_relative_to(self.root.resolve()) and path.stat().st_mtime >= self._started:
+                self.list.add({path.relative_to(self.root.resolve()).as_posix(): Entry.of(path)})
+
+    @contextmanager
+    def new_checkpoint(self, state: dict[str, Any]) -> Iterator[Path]:
+        """Fill the yielded folder; it is then sealed with `state`, and becomes the checkpoint of its step."""
+        name = f"checkpoint-{state['step']}"
+        for spare in [] if self.awaits_takeover else list(self.root.glob(f"{SPARE_PREFIX}checkpoint-*")):
+            self.remove_folder(spare.name)
+        with self.staging() as staging:
+            yield staging
+            write_state(staging, state)
+            self.commit_folder(staging, name, self.take_over)
+        if self.log:
+            self.log.update_list()
+
+    def prune(self, limit: int | None) -> None:
+        """Keep the newest `limit` checkpoints of ours."""
+        ours = [path.name for path in checkpoints(self.root).values() if self.listed(path.name)]
+        surplus = ours[:-limit] if limit else []
+        if limit == 1 and surplus:
+            # Writing takes room for two in any case, so until the next write the previous one is a free reserve.
+            previous = surplus.pop()
+            if not previous.startswith(SPARE_PREFIX):
+                self.rename(previous, SPARE_PREFIX + previous)
+        for name in surplus:
+            self.remove_folder(name)
