@@ -108,7 +108,7 @@ class History:
             torch.testing.assert_close(stock.unet.state_dict(), ours.unet.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DDPM_HF_HISTORIES", 4))))
+@pytest.mark.parametrize("seed", [*range(int(os.environ.get("DDPM_HF_HISTORIES", 3))), 22])
 def test_a_random_history(seed, tmp_path):
     history = History(seed, tmp_path)
     for _ in range(20):

@@ -11,6 +11,7 @@ import yaml
 from ..errors import InputError
 
 BOM = "\ufeff"
+_COUNTERS = ("| Steps |", "| Time |", "| Held-out L_simple |")
 _HEADER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 
 
@@ -84,8 +85,9 @@ class CardText:
 
 
 def _plain(line: str) -> str:
-    """Editors pad tables and trim line ends."""
-    return " ".join(line.split())
+    """Editors pad tables and trim line ends; and after a kill, a card may count other steps than its model."""
+    line = " ".join(line.split())
+    return re.sub(r"\d[\d,.]*", "0", line) if line.startswith(_COUNTERS) else line
 
 
 def _subject(line: str) -> list[str]:

@@ -132,7 +132,7 @@ def _is_finished(folder: RunFolder, checkpoint: Path, run: Setup) -> bool:
     if run.settings.progress(run.at.step, run.at.seconds) < 1 or not folder.is_up_to_date(checkpoint, run.at.step):
         return False
     model = SavedModel.read(folder.root)
-    return model.training.get("finished", model.has_samples)
+    return model.training.get("steps") == run.at.step and model.training.get("finished", model.has_samples)
 
 
 def _accelerator(config: TrainConfig) -> Accelerator:
