@@ -16,7 +16,7 @@ class LoopbackHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.private, self.blobs, self.refuses_commits = {}, {}, {}, False
-        self.read_only = set()
+        self.read_only, self.downloaded = set(), set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "HF_ENDPOINT": self.url,
@@ -105,7 +105,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
-        match = re.match(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", unquote(urlparse(self.path).path))
+        match = re.match(
+            r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?",
+            unquote(urlparse(self.path).path),
+        )
         if not match or match[1] not in hub.files:
             return self.reply({"error": "Not found"}, 404, {"X-Error-Code": "RepoNotFound"})
         repo, action, name = match.groups()
@@ -122,6 +125,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"id": repo, "sha": revision, "private": hub.private[repo], "siblings": siblings})
         if name not in files:
             return self.reply({}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision})
+        if self.command == "GET":
+            hub.downloaded.add(name)
         return self.reply(files[name], headers={"ETag": f'"{digests[name]}"', "X-Repo-Commit": revision})
 
     do_HEAD = do_GET

@@ -13,9 +13,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from ddpm_hf import DDPMPipeline, DDPMScheduler, TrainConfig, create_unet
+from ddpm_hf import DataConfig, DDPMPipeline, DDPMScheduler, TrainConfig, create_unet
 from ddpm_hf.classes import with_classes
 from ddpm_hf.cli import main
+from ddpm_hf.data import cache
+from ddpm_hf.data.sources import open_source
 from ddpm_hf.training.learner import Learner
 
 ROOT = Path(__file__).parent.parent
@@ -57,13 +59,30 @@ def write_pictures(folder, count, size=(8, 8), channels=3, seed=0):
     return folder
 
 
+def encoded(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def read(**options):
+    """The pictures as training would have them."""
+    config = DataConfig(**options)
+    source = open_source(config)
+    return cache.prepare(source, config, cache.choose_size(source, config), config.channels)
+
+
+def pixels_of(**options):
+    pictures = read(**options)
+    return pictures.pixels(np.arange(len(pictures))).numpy().astype(int)
+
+
 def quick_config(pictures, output_dir, **options):
     defaults = {"model": "tiny", "max_train_steps": 6, "train_batch_size": 8, "eval_batch_size": 2}
     return TrainConfig(train_data_dir=pictures, output_dir=output_dir, ddpm_num_inference_steps=2, **defaults | options)
 
 
 def quick_flags(pictures, output_dir, **options):
-    config, default = quick_config(pictures, output_dir, **options), TrainConfig(train_data_dir="")
+    config, default = quick_config(pictures, output_dir, **options), TrainConfig(train_data_dir="none")
     changed = {name: value for name, value in vars(config).items() if value != getattr(default, name)}
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in changed.items()]
 

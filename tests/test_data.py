@@ -1,4 +1,3 @@
-import io
 import os
 import struct
 import zlib
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageCms
-from support import cli, random_pixels, refusal, write_pictures
+from support import cli, encoded, random_pixels, read, refusal, write_pictures
 
 from ddpm_hf import DataConfig, InputError
 from ddpm_hf.data import cache
@@ -18,17 +17,6 @@ from ddpm_hf.data.stream import PictureStream
 PIXELS = random_pixels((12, 16))
 GREY = PIXELS[..., 0]
 ALPHA = random_pixels((12, 16), 1, seed=1)
-
-
-def read(**options):
-    config = DataConfig(**options)
-    source = open_source(config)
-    return cache.prepare(source, config, cache.choose_size(source, config), config.channels)
-
-
-def encoded(image, kind="PNG", **options):
-    image.save(buffer := io.BytesIO(), kind, **options)
-    return buffer.getvalue()
 
 
 def over_white(colour):
@@ -194,13 +182,9 @@ def test_mistakes_give_one_line(tmp_path, pictures, capsys):
         assert cause in refusal(capsys, "inspect", *words)
 
 
-def test_a_mistyped_name_is_reported_as_a_missing_folder_too(tmp_path, monkeypatch, capsys):
-    def not_on_the_hub(name, *_, **__):
-        raise FileNotFoundError(f"{name} is not on the Hub")
-
+def test_a_mistyped_name_is_reported_as_a_missing_folder_too(hub, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(datasets, "load_dataset", not_on_the_hub)
-    assert "no folder has that name: photso is not on the Hub" in refusal(capsys, "inspect", "photso")
+    assert "from the Hub, and no folder has that name" in refusal(capsys, "inspect", "photso")
 
 
 def test_decoding_happens_once_until_a_file_changes(tmp_path, monkeypatch):

@@ -10,9 +10,9 @@ import scipy.linalg
 import torch
 from huggingface_hub import ModelCard
 from PIL import Image
-from support import cli, make_pipeline, refusal, seeded, two_processes, write_pictures
+from support import cli, make_pipeline, quick_config, refusal, seeded, two_processes, write_pictures
 
-from ddpm_hf import EvaluationConfig, InputError, evaluate
+from ddpm_hf import EvaluationConfig, InputError, evaluate, train
 from ddpm_hf.evaluation import features, statistics
 from ddpm_hf.evaluation.quality import find_caveats
 
@@ -214,3 +214,25 @@ def test_only_a_published_protocol_is_called_comparable(small_dino, monkeypatch)
         ("recall", exact, 50_000),
     ):
         assert len(find_caveats(*case)) == 1
+
+
+def test_duplicates_in_the_data_hide_no_copies(small_dino, tmp_path):
+    for name in ("once", "twice/a", "twice/b"):
+        write_pictures(tmp_path / name, 12)
+    samples = write_pictures(tmp_path / "samples", 6, seed=1)
+    options = {
+        "metrics": "nearest,precision,recall",
+        "dinov2_model": small_dino,
+        "output_dir": tmp_path,
+        "precision": "fp32",
+    }
+    once, twice = (
+        evaluate(samples, EvaluationConfig(train_data_dir=tmp_path / name, **options)) for name in ("once", "twice")
+    )
+    assert [score["value"] for score in twice.values()] == pytest.approx([score["value"] for score in once.values()])
+
+
+def test_camera_photos_are_read_as_training_read_them(tmp_path):
+    photos = write_pictures(tmp_path / "photos", 2, (300, 400))
+    train(quick_config(photos, tmp_path / "run", resolution=8, channels=1, max_train_steps=1))
+    assert cli("evaluate", tmp_path / "run", photos)["bpd"]["count"] == 2

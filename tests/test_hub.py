@@ -1,10 +1,13 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from loopback_hub import TOKEN
-from support import WEIGHTS, cli, make_pipeline, python, quick_config, quick_flags, refusal, write_pictures
+from PIL import Image
+from support import WEIGHTS, cli, make_pipeline, python, quick_config, quick_flags, refusal, seeded, write_pictures
 
 from ddpm_hf import train
 from ddpm_hf.hub.card import SavedModel, render_card
@@ -93,7 +96,12 @@ def test_the_card_of_a_model_that_stock_cannot_sample_says_so_and_works(options,
     pipe.save_pretrained(tmp_path)
     card = str(render_card(SavedModel.read(tmp_path)))
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
     exec(snippet_of(card), {})
+    if "classes" in options:
+        expected = pipe(generator=seeded(), class_labels=options["classes"][0], precision="fp32").images[0]
+        assert "ddpm_hf" not in snippet_of(card)
+        assert np.abs(np.asarray(Image.open("sample.png"), int) - expected).max() <= 1
     assert "cannot sample it" in card and (tmp_path / "sample.png").exists()
 
 

@@ -5,3 +5,4 @@ SAMPLERS = ("fast", "ddim", "ddpm")
 # Where each gives finished pictures; `ddpm` takes the whole chain.
 USUAL_STEPS = {"fast": 20, "ddim": 50}
 STEPS_HELP = f"default: {USUAL_STEPS['fast']} for fast, {USUAL_STEPS['ddim']} for ddim, all for ddpm"
+PICKLE_HELP = "read the tensors, and nothing else, of a model that has only pickled .bin weights"

@@ -1,6 +1,7 @@
 """Errors that the command line prints as one line, and the checks that raise them."""
 
 import math
+import re
 from collections.abc import Collection
 from importlib.util import find_spec
 from numbers import Integral, Real
@@ -33,6 +34,20 @@ def check_range(name: str, value: Any, low: float, high: float = math.inf, *, wh
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocators, and oneDNN, say so in a RuntimeError."""
+    signs = (
+        "out of memory",
+        "can't allocate memory",
+        "not enough memory",
+        "bad_alloc",
+        "could not create a primitive$",
+    )
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(re.search("|".join(signs), str(error)))
+    )
 
 
 def require_extra(module: str, extra: str) -> None:

@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     SAMPLE = 6
     BOUND = 7
     PEERS = 8
+    CLASS_SAMPLE = 9
 
 
 def addressed_seed(purpose: Purpose, seed: int, *place: int) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import json
 import logging
 import os
@@ -11,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
 from .. import __version__
-from ..errors import InputError, RunError, first_line
+from ..errors import InputError, RunError, first_line, is_out_of_memory
 from ..exits import forgiving_output
 from . import demo, evaluate, figure, inspect, push, sample, train, tune
 from .arguments import Parser, Report
@@ -48,6 +49,8 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not exist in a console's code page
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     with forgiving_output():
         outcome = _run(args)
@@ -68,8 +71,13 @@ def _run(args: argparse.Namespace) -> Report | int:
     try:
         with _stdout_to_stderr():
             report = args.run(args)
-    except (InputError, RunError, OSError, MemoryError) as error:
-        print(f"ddpm-hf: {first_line(error)}", file=sys.stderr)
+    except (InputError, RuntimeError, OSError, MemoryError) as error:
+        if is_out_of_memory(error):
+            print("ddpm-hf: out of memory; use a smaller batch size, --resolution or network", file=sys.stderr)
+        elif isinstance(error, InputError | RunError | OSError):
+            print(f"ddpm-hf: {first_line(error)}", file=sys.stderr)
+        else:
+            raise
         return getattr(error, "exit_code", 2)
     except KeyboardInterrupt:
         return 130

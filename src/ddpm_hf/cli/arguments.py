@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar, get_args
 
+from ..choices import PICKLE_HELP
 from ..errors import InputError
 
 Config = TypeVar("Config")
@@ -35,6 +36,8 @@ def at_least(lowest: int) -> Callable[[str], int]:
 
 def path(text: str) -> Path:
     """A shell leaves `~` alone after `--flag=`."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("is empty, as when a shell variable is not set")
     return Path(os.path.expanduser(text))
 
 
@@ -53,13 +56,18 @@ def add_config(parser: argparse.ArgumentParser, config: type) -> None:
         group.add_argument(f"--{spec.name}", default=spec.default, help=text, **how)
 
 
+def add_model(parser: argparse.ArgumentParser, more: str = "") -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP + more)
+    parser.add_argument("--allow_pickle", action="store_true", help=PICKLE_HELP)
+
+
 def add_data_shorthand(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", nargs="?", metavar="DATA", help="short for --dataset_name, which takes folders too")
 
 
 def read_config(args: argparse.Namespace, config: type[Config]) -> Config:
     values = {spec.name: getattr(args, spec.name) for spec in fields(config)}  # type: ignore[arg-type]
-    if getattr(args, "data", None):
+    if getattr(args, "data", None) is not None:
         if values["dataset_name"] or values["train_data_dir"]:
             raise InputError(f"the data is named twice: as {args.data} and by a flag")
         values["dataset_name"] = args.data

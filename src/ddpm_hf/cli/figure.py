@@ -6,7 +6,7 @@ from typing import Any
 
 from ..data.config import DataConfig
 from ..errors import InputError, require_extra
-from .arguments import MODEL_HELP, Report, add_config, at_least, path, read_config
+from .arguments import Report, add_config, add_model, at_least, path, read_config
 
 # Each figure, and how many pictures it needs.
 KINDS = {"forward": 1, "progressive": 0, "latents": 0, "interpolate": 2, "loss": 0, "rate-distortion": 0}
@@ -15,7 +15,7 @@ KINDS = {"forward": 1, "progressive": 0, "latents": 0, "interpolate": 2, "loss":
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kind", choices=KINDS, help="progressive also writes a GIF; rate-distortion needs data")
-    add("model", metavar="MODEL", help=f"{MODEL_HELP}; for loss, a run folder")
+    add_model(parser, "; for loss, a run folder")
     add("--output", type=path, help="default: KIND.png")
     add("--overwrite", action="store_true", help="replace that file; one that we did not write is set aside")
     add("--image", type=path, nargs="+", default=[], help="one picture for forward, two for interpolate")
@@ -56,7 +56,12 @@ def _plot(args: argparse.Namespace) -> Any:
     from ..evaluation.config import EvaluationConfig
     from ..evaluation.scores import evaluate
 
-    config = EvaluationConfig(**vars(read_config(args, DataConfig)), num_images=args.num_images, seed=args.seed)
+    config = EvaluationConfig(
+        **vars(read_config(args, DataConfig)),
+        num_images=args.num_images,
+        seed=args.seed,
+        allow_pickle=args.allow_pickle,
+    )
     return plots.rate_distortion(evaluate(args.model, config)["bpd"]["rate_distortion"])
 
 
@@ -65,7 +70,10 @@ def _sheet(args: argparse.Namespace, gif: Path) -> Any:
 
     from ..loading import load_pipeline
 
-    pipeline, generator = load_pipeline(args.model), torch.Generator().manual_seed(args.seed)
+    pipeline, generator = (
+        load_pipeline(args.model, allow_pickle=args.allow_pickle),
+        torch.Generator().manual_seed(args.seed),
+    )
     count, steps = args.num_images or 4, args.num_inference_steps
     if args.kind == "forward":
         return pipeline.forward_process(args.image, generator=generator)

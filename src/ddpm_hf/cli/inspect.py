@@ -19,9 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     config = read_config(args, DataConfig)
     import numpy as np
+    import torch
 
     from ..data.cache import choose_size, prepare
-    from ..data.report import class_counts, describe
+    from ..data.report import class_counts, class_sheet, describe
     from ..data.sources import open_source
     from ..images import grid, to_pil
     from ..runs.pictures import PictureFolder
@@ -33,16 +34,24 @@ def run(args: argparse.Namespace) -> Report:
             folder.protect(source.files())
             folder.check_room(min(args.num_images, len(source)), args.overwrite_output_dir)
         pictures = prepare(source, config, choose_size(source, config), config.channels)
-        shown = np.arange(min(args.num_images, len(pictures)))
+        chosen, columns = class_sheet(pictures)
+        cells = [
+            to_pil(pictures.batch(np.array([index])) if index >= 0 else torch.ones(1, *pictures.shape))[0]
+            for index in chosen
+        ]
         if folder:
-            sheet = folder.write_all(to_pil(pictures.batch(shown[start : start + 64])) for start in shown[::64])
+            shown = np.arange(min(args.num_images, len(pictures)))
+            batches = (to_pil(pictures.batch(shown[start : start + 64])) for start in shown[::64])
+            sheet = folder.write_all(batches, lambda first: grid(cells if source.class_names else first, columns))
         else:
             sheet = cache_root(config.cache_dir) / f"inspect-{pictures.digest[:8]}.png"
-            grid(to_pil(pictures.batch(shown[:100]))).save(sheet)
+            grid(cells, columns).save(sheet)
     data = {
         "count": len(pictures),
         "size": pictures.size,
         "channels": pictures.channels,
+        "value_ranges": pictures.ranges,
+        "duplicates": len(pictures) - len(pictures.distinct),
         "split": source.split,
         "classes": class_counts(source, pictures),
         "passed_over": source.passed_over,
@@ -50,4 +59,4 @@ def run(args: argparse.Namespace) -> Report:
         "notes": source.notes,
         "grid": str(sheet),
     }
-    return Report(data, [*describe(source, pictures), f"Grid: {sheet}"])
+    return Report(data, [*describe(source, pictures, every_class=True), f"Grid: {sheet}"])

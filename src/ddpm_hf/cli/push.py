@@ -2,11 +2,11 @@
 
 import argparse
 
-from .arguments import MODEL_HELP, Report
+from .arguments import Report, add_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_model(parser)
     parser.add_argument("--hub_model_id", required=True, help="org/name")
     parser.add_argument("--hub_private_repo", action="store_true", help="make the repository private")
     parser.add_argument(
@@ -18,5 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Report:
     from ..hub.upload import push
 
-    repo_id = push(args.model, args.hub_model_id, args.hub_private_repo, args.hub_token, args.hub_overwrite)
+    repo_id = push(
+        args.model, args.hub_model_id, args.hub_private_repo, args.hub_token, args.hub_overwrite, args.allow_pickle
+    )
     return Report({"repo_id": repo_id}, [f"Pushed to {repo_id}"], is_on_disk=True)

@@ -2,15 +2,16 @@
 
 import argparse
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from ..choices import PRECISIONS, SAMPLERS, STEPS_HELP
-from .arguments import MODEL_HELP, Report, at_least, path
+from .arguments import Report, add_model, at_least, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=MODEL_HELP)
+    add_model(parser)
     add("--num_images", type=at_least(1), default=16, help="default: %(default)s")
     add("--output_dir", type=path, default="samples", help="default: %(default)s")
     add("--overwrite_output_dir", action="store_true", help="replace earlier pictures there")
@@ -32,11 +33,11 @@ def run(args: argparse.Namespace) -> Report:
 
     with PictureFolder(args.output_dir) as folder:
         folder.protect([args.image, args.mask_image])
-        folder.check_room(args.num_images, args.overwrite_output_dir)
-        from ..classes import label_rows, same_spelling
+        folder.check_room(args.num_images, args.overwrite_output_dir, labelled=bool(args.class_labels))
+        from ..classes import find_class, label_rows, same_spelling
         from ..loading import load_pipeline
 
-        pipeline = load_pipeline(args.model)
+        pipeline = load_pipeline(args.model, allow_pickle=args.allow_pickle)
         steps = args.num_inference_steps or pipeline.usual_steps(args.sampler)
         names = set(map(same_spelling, pipeline.class_names))
         labels = [
@@ -46,7 +47,9 @@ def run(args: argparse.Namespace) -> Report:
         ]
         if labels:
             label_rows(pipeline.unet, labels, len(labels))  # refuse an unknown class before any picture is written
-        sheet = folder.write_all(_batches(pipeline, args, steps, labels), len(labels) if len(labels) > 1 else None)
+        named = [pipeline.class_names[find_class(pipeline.class_names, label)] for label in labels]
+        make_grid = partial(_grid, pipeline, len(labels) if len(labels) > 1 else None)
+        sheet = folder.write_all(_batches(pipeline, args, steps, labels), make_grid, named)
     data = {
         "count": args.num_images,
         "output_dir": str(args.output_dir),
@@ -57,6 +60,13 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data, [f"Wrote {args.num_images:,} pictures and {sheet}"], is_on_disk=True)
 
 
+def _grid(pipeline: Any, columns: int | None, pictures: list[Any]) -> Any:
+    from ..images import grid
+
+    encoding = pipeline.encoding
+    return grid([encoding.to_picture(values) for values in pictures] if encoding.is_deep else pictures, columns)
+
+
 def _batches(pipeline: Any, args: argparse.Namespace, steps: int, labels: list[str]) -> Iterator[list[Any]]:
     from tqdm.auto import tqdm
 
@@ -65,6 +75,7 @@ def _batches(pipeline: Any, args: argparse.Namespace, steps: int, labels: list[s
         name: getattr(args, name)
         for name in ("sampler", "precision", "guidance_scale", "image", "strength", "mask_image", "resamples")
     }
+    options["output_type"] = "data" if pipeline.encoding.is_deep else "pil"
     pipeline.set_progress_bar_config(leave=False)
     with tqdm(total=count, desc="Sampling", unit=" pictures", leave=False, disable=count <= size) as progress:
         for start in range(0, count, size):

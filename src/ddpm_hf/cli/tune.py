@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from .arguments import MODEL_HELP, Report, at_least, path
+from .arguments import Report, add_model, at_least, path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help=MODEL_HELP)
+    add_model(parser)
     add("--output_dir", type=path, required=True, help="a new folder for the copy")
     add("--overwrite_output_dir", action="store_true", help="replace the model that is there")
     add("--step_counts", type=at_least(1), nargs="+", metavar="N", help="default: 4 5 6 8 10 12 15 20")
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> Report:
     with ModelFolder(args.output_dir) as folder:
         location = resolve_model(args.model)
         is_same_model = folder.check_takes_copy_of(Path(location), args.overwrite_output_dir)
-        pipeline, origin = load_resolved(location), Origin.of(location)
+        pipeline, origin = load_resolved(location, allow_pickle=args.allow_pickle), Origin.of(location)
         fits = pipeline.tune(args.step_counts, args.num_images, args.seed)
         export_copy(pipeline, origin, folder, is_same_model)
     errors = {count: {"before": fit.error_before, "after": fit.error} for count, fit in fits.items()}

@@ -9,24 +9,25 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from filelock import FileLock
-from PIL import UnidentifiedImageError
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..errors import InputError, first_line
-from ..images import from_pixels, open_picture, read_pixels, upright_size
+from ..errors import InputError, first_line, is_out_of_memory
+from ..images import from_pixels, read_pixels, upright_size
+from ..images.ranges import EVERY_KIND, Ranges, Survey, declared_range, range_of
 from ..storage import cache_root, new_cache_folder
 from .config import DataConfig
-from .sources import Source
+from .rows import Row, Source
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 MAX_KEPT_SIDE, DEFAULT_SIDE = 256, 64
 SURVEYED, USUAL_SHARE = 256, 0.9
 RANDOM_CROP_ASPECT = 2.0  # how much longer than the crop a stored picture may be
@@ -45,6 +46,8 @@ class Pictures:
     channels: int
     digest: str  # of the decoded content, so it survives moving and touching the files
     damaged: list[str]
+    hashes: np.ndarray  # of each picture's pixels
+    ranges: Ranges
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,6 +55,11 @@ class Pictures:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, *self.size
+
+    @property
+    def distinct(self) -> np.ndarray:
+        """The first of each set of exact duplicates, in order."""
+        return np.sort(np.unique(self.hashes, return_index=True)[1])
 
     def pixels(self, indices: np.ndarray, positions: np.ndarray | None = None) -> Tensor:
         """Unsigned (B, H, W, C); `positions` in [0, 1) place each crop, centred by default."""
@@ -76,40 +84,58 @@ class Pictures:
 def usual_size(source: Source) -> tuple[tuple[int, int] | None, int]:
     """From a sample of headers: the size that nearly all pictures share, if any, and the median short side."""
     sizes = []
-    for batch in source.spread(SURVEYED).batches(ROWS_PER_TASK):
-        for _, file in batch:
-            with suppress(Exception), open_picture(file) as image:  # decoding reports the damaged
-                sizes.append(upright_size(image))
+    for row in source.spread(SURVEYED).rows:
+        with suppress(Exception):  # decoding reports the damaged
+            sizes.append(upright_size(row.open(), row.page))
     if not sizes:
         return None, DEFAULT_SIDE
     size, count = Counter(sizes).most_common(1)[0]
     return size if count >= USUAL_SHARE * len(sizes) else None, statistics.median_low(map(min, sizes))
 
 
-def choose_size(source: Source, config: DataConfig) -> tuple[int, int]:
+def choose_size(source: Source, config: DataConfig, multiple: int = 4) -> tuple[int, int]:
+    """The size that was asked for, or one whose sides are multiples of `multiple`, as the network needs."""
     if config.size:
         return config.size
     size, short_side = usual_size(source)
     if size and max(size) <= MAX_KEPT_SIDE:
-        return size
-    side = min(DEFAULT_SIDE, max(8, short_side // 8 * 8))
-    return side, side
+        is_usable = not any(side % multiple for side in size)
+        # If it must be cut anyway, a multiple of 8 lets a network for large pictures have one more level.
+        step = multiple if is_usable or min(size) < DEFAULT_SIDE else max(8, multiple)
+    else:
+        size, step = (min(DEFAULT_SIDE, short_side),) * 2, max(8, multiple)
+    height, width = (max(step, side // step * step) for side in size)
+    return height, width
 
 
-def prepare(source: Source, config: DataConfig, size: tuple[int, int], channels: int | None) -> Pictures:
-    """The decoded pictures, from the cache while no file has changed. `channels` None: grey if all are."""
+def prepare(
+    source: Source, config: DataConfig, size: tuple[int, int], channels: int | None, known: Ranges | None = None
+) -> Pictures:
+    """The decoded pictures, from the cache while no file has changed.
+
+    `channels` None: grey if all are. `known` has the ranges of a model, or of another split, to read these by.
+    """
     aspect = 1.0 if config.center_crop else RANDOM_CROP_ASPECT
+    given = {EVERY_KIND: config.given_range} if config.given_range else known or {}
     # Grey data has one cache and one digest, whether its single channel was asked for or found.
     layout = _Layout(size, 4 if channels == 4 else 3, aspect, bool(config.preserve_input_precision))
-    index, rows, extents = _cached(source, layout, config)
-    if channels == 1 and not index["grey"]:
+    stamp = source.stamp()
+    cached = _cached(source, stamp, layout, config)
+    # The data's own range is known only once all of it has been read. Most data has the declared one.
+    found = Survey(cached.about["seen"]).ranges()
+    ranges = {kind: range_of(kind, found | given) for kind in found}
+    if any(span != declared_range(kind) for kind, span in ranges.items()):
+        layout = replace(layout, ranges=ranges)
+        cached = _cached(source, stamp, layout, config)
+    if channels == 1 and not cached.about["grey"]:
         layout = replace(layout, channels=1)
-        index, rows, extents = _cached(source, layout, config)
+        cached = _cached(source, stamp, layout, config)
+    index, rows, extents, hashes = cached
     damaged = [message for _, message in index["damaged"]]
     _check_damage(damaged, len(source), config.skip_damaged)
     labels = np.delete(source.labels, [row for row, _ in index["damaged"]])
     channels = channels or (1 if index["grey"] else 3)
-    return Pictures(rows, extents, labels, size, layout.channels, channels, index["digest"], damaged)
+    return Pictures(rows, extents, labels, size, layout.channels, channels, index["digest"], damaged, hashes, ranges)
 
 
 @dataclass(frozen=True)
@@ -118,6 +144,7 @@ class _Layout:
     channels: int
     aspect: float
     deep: bool
+    ranges: Ranges | None = None
 
     @property
     def row_type(self) -> np.dtype:
@@ -125,25 +152,38 @@ class _Layout:
             (np.uint16 if self.deep else np.uint8, (int(math.prod(self.size) * self.aspect) * self.channels,))
         )
 
-    def decode(self, rows: list[tuple[str, str | IO[bytes]]]) -> list[np.ndarray | str]:
-        """For each row its pixels, or what is wrong with it."""
+    def decode(self, rows: list[Row]) -> tuple[list[np.ndarray | str], Survey]:
+        """For each row its pixels, or what is wrong with it; and the values that were seen."""
         results: list[np.ndarray | str] = []
-        for name, file in rows:
+        survey = Survey()
+        for row in rows:
             try:
-                results.append(read_pixels(file, self.size, self.channels, self.aspect, self.deep))
-            except UnidentifiedImageError:
-                results.append(f"{name}: not in a format that can be read (convert HEIC and JPEG XL first)")
-            except Exception as error:  # each of Pillow's decoders fails in its own way
-                results.append(f"{name}: {first_line(error)}")
-        return results
+                results.append(
+                    read_pixels(
+                        row.open(), self.size, self.channels, self.aspect, self.deep, self.ranges, survey, row.page
+                    )
+                )
+            except Exception as error:  # each decoder fails in its own way
+                if is_out_of_memory(error):
+                    raise
+                results.append(f"{row.name}: {first_line(error)}")
+        return results, survey
 
 
-def _cached(source: Source, layout: _Layout, config: DataConfig) -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
+class _Cached(NamedTuple):
+    about: dict[str, Any]
+    rows: np.ndarray
+    extents: np.ndarray
+    hashes: np.ndarray
+
+
+def _cached(source: Source, stamp: str, layout: _Layout, config: DataConfig) -> _Cached:
     root = cache_root(config.cache_dir) / "pictures"
-    folder = root / xxhash.xxh3_64_hexdigest(os.fsencode(f"{CACHE_VERSION} {source.location} {layout}"))
+    ranges = [(kind, float(low), float(high)) for kind, (low, high) in (layout.ranges or {}).items()]
+    key = f"{CACHE_VERSION} {source.location} {replace(layout, ranges=None)} {ranges}"
+    folder = root / xxhash.xxh3_64_hexdigest(os.fsencode(key))
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        stamp = source.stamp()
         if (opened := _open(folder, stamp, layout)) is None:
             with new_cache_folder(folder) as staging:
                 index = _decode_all(source, layout, staging, config)
@@ -154,13 +194,13 @@ def _cached(source: Source, layout: _Layout, config: DataConfig) -> tuple[dict[s
     return opened
 
 
-def _open(folder: Path, stamp: str, layout: _Layout) -> tuple[dict[str, Any], np.ndarray, np.ndarray] | None:
+def _open(folder: Path, stamp: str, layout: _Layout) -> _Cached | None:
     with suppress(OSError, ValueError, EOFError):
         index = json.loads((folder / "index.json").read_text())
-        extents = np.load(folder / "extents.npy")
+        extents, hashes = np.load(folder / "extents.npy"), np.load(folder / "hashes.npy")
         rows = np.memmap(folder / "pixels.bin", layout.row_type, "r", shape=len(extents))
         if index["stamp"] == stamp:
-            return index, rows, extents
+            return _Cached(index, rows, extents, hashes)
     return None
 
 
@@ -172,28 +212,33 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
             f"{folder.parent}; lower --resolution or choose another --cache_dir"
         )
     threads = config.dataloader_num_workers or min(MAX_THREADS, os.cpu_count() or 1)
-    extents, kept = np.empty((len(source), 2), np.int32), 0
-    digest, grey, damaged = xxhash.xxh3_128(), True, list[tuple[int, str]]()
+    extents, hashes, kept = np.empty((len(source), 2), np.int32), np.empty(len(source), np.uint64), 0
+    digest, grey, damaged, survey, rows = xxhash.xxh3_128(), True, list[tuple[int, str]](), Survey(), iter(source.rows)
     with (
         ThreadPoolExecutor(threads) as pool,
         (folder / "pixels.bin").open("wb") as file,
         tqdm(total=len(source), desc="Decoding", unit=" pictures", delay=1, leave=False) as progress,
     ):
-        for batch in source.batches(4 * threads * ROWS_PER_TASK):
+        while batch := list(islice(rows, 4 * threads * ROWS_PER_TASK)):
             tasks = [batch[start : start + ROWS_PER_TASK] for start in range(0, len(batch), ROWS_PER_TASK)]
-            for pixels in (result for results in pool.map(layout.decode, tasks) for result in results):
-                if isinstance(pixels, str):
-                    damaged.append((kept + len(damaged), pixels))
-                    continue
-                grey = grey and bool((pixels == pixels[..., :1]).all())
-                extents[kept], kept = pixels.shape[:2], kept + 1
-                content = pixels.tobytes()
-                digest.update(content)
-                file.write(content.ljust(row_bytes, b"\0"))
+            for results, seen in pool.map(layout.decode, tasks):
+                for kind, extremes in seen.seen.items():
+                    survey.add(kind, *extremes)
+                for pixels in results:
+                    if isinstance(pixels, str):
+                        damaged.append((kept + len(damaged), pixels))
+                        continue
+                    grey = grey and bool((pixels == pixels[..., :1]).all())
+                    content = pixels.tobytes()
+                    extents[kept], hashes[kept] = pixels.shape[:2], xxhash.xxh3_64_intdigest(content)
+                    kept += 1
+                    digest.update(content)
+                    file.write(content.ljust(row_bytes, b"\0"))
             progress.update(len(batch))
             _check_damage([message for _, message in damaged], len(source), config.skip_damaged)
     np.save(folder / "extents.npy", extents[:kept])
-    return {"digest": digest.hexdigest(), "grey": grey, "damaged": damaged}
+    np.save(folder / "hashes.npy", hashes[:kept])
+    return {"digest": digest.hexdigest(), "grey": grey, "damaged": damaged, "seen": survey.seen}
 
 
 def _check_damage(damaged: list[str], total: int, skip: bool | None) -> None:

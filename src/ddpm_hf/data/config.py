@@ -1,6 +1,8 @@
 """Where the pictures are, and how to read them."""
 
+import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +15,7 @@ MAX_RESOLUTION = 2048
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
     train_data_dir: str | Path | None = option(None, "a folder of pictures, searched to any depth", group="data")
-    dataset_name: str | Path | None = option(None, "a Hub dataset id, or a local dataset folder or file")
+    dataset_name: str | Path | None = option(None, "a Hub dataset id, or a local folder, archive, table or array")
     dataset_config_name: str | None = option(None, "the dataset's configuration, if it has several")
     split: str | None = option(None, "the split to read (default: train, or the only one)")
     image_column: str | None = option(None, "the column of pictures, if there are several")
@@ -25,7 +27,10 @@ class DataConfig:
         None, "1 is grey, 3 colour, 4 keeps alpha (default: grey if every picture is)", choices=(1, 3, 4)
     )
     center_crop: bool | None = option(True, "crop about the centre; otherwise at random, each time a picture is used")
-    preserve_input_precision: bool | None = option(False, "keep 16 bits of deep grey pictures")
+    value_range: str | tuple[float, float] | None = option(
+        None, "LOW,HIGH: the stored values that are black and white (default: the files' own)"
+    )
+    preserve_input_precision: bool | None = option(False, "keep 16 bits of deep pictures, and write samples as deep")
     skip_damaged: bool | None = option(False, "leave out pictures that cannot be read, instead of stopping")
     cache_dir: str | Path | None = option(None, "for downloads and decoded pictures (default: HF_HOME)")
     dataloader_num_workers: int | None = option(0, "threads that decode pictures; 0 picks for you", within=(0, 256))
@@ -34,6 +39,12 @@ class DataConfig:
         check_options(self)
         if self.dataset_name is None and self.train_data_dir is None:
             raise InputError("name the pictures with --train_data_dir FOLDER or --dataset_name NAME")
+        if self.dataset_name is not None and self.train_data_dir is not None:
+            raise InputError("--train_data_dir has no effect beside --dataset_name; give one of them")
+        for name in ("train_data_dir", "dataset_name", "output_dir"):
+            if str(getattr(self, name, None)).strip() == "":
+                raise InputError(f"--{name} is empty, as when a shell variable is not set")
+        self.given_range  # noqa: B018
         for side in self.size or ():
             check_range("--resolution", side, 1, MAX_RESOLUTION, whole=True)
 
@@ -46,3 +57,15 @@ class DataConfig:
         if not match:
             raise InputError(f"--resolution must look like 64 or 48x64; got {self.resolution!r}")
         return int(match[1]), int(match[2] or match[1])
+
+    @property
+    def given_range(self) -> tuple[float, float] | None:
+        """`value_range` as (low, high)."""
+        if self.value_range is None:
+            return None
+        parts = re.split(r",|:|\.\.", self.value_range) if isinstance(self.value_range, str) else self.value_range
+        with suppress(ValueError, TypeError):
+            low, high = map(float, parts)
+            if -math.inf < low < high < math.inf:
+                return low, high
+        raise InputError(f"--value_range must look like 0,4095, with the lower value first; got {self.value_range!r}")

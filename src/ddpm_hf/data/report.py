@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..images.ranges import describe_ranges
 from .cache import Pictures
-from .sources import Source
+from .rows import Source
 
 KINDS = {1: "grey", 3: "RGB", 4: "RGBA"}
 MAX_LISTED = 10
+SHEET_PICTURES, SHEET_COLUMNS = 100, 10
 
 
 def class_counts(source: Source, pictures: Pictures) -> dict[str, int]:
@@ -16,16 +18,39 @@ def class_counts(source: Source, pictures: Pictures) -> dict[str, int]:
     return dict(zip(source.class_names, counts.tolist()))
 
 
-def describe(source: Source, pictures: Pictures) -> list[str]:
+def describe(source: Source, pictures: Pictures, every_class: bool = False) -> list[str]:
     shape = f"{pictures.size[0]}x{pictures.size[1]} {KINDS[pictures.channels]}"
     lines = [f"Data: {len(pictures):,} pictures from {source.name} ({source.split}), as {shape}"]
+    if ranges := describe_ranges(pictures.ranges):
+        lines.append(f"Values from black to white: {ranges}; --value_range sets another range")
+    if duplicates := len(pictures) - len(pictures.distinct):
+        lines.append(f"Duplicates: {duplicates:,} pictures repeat an earlier one exactly")
     lines += [f"Note: {note}" for note in source.notes]
     groups = {
         "Classes": [f"{name} ({count})" for name, count in class_counts(source, pictures).items()],
         "Passed over, as no pictures": source.passed_over,
         "Skipped, as damaged": pictures.damaged,
     }
-    return lines + [f"{title} ({len(items)}): {_some(items)}" for title, items in groups.items() if items]
+    for title, items in groups.items():
+        if items:
+            lines.append(
+                f"{title} ({len(items)}): {', '.join(items) if every_class and title == 'Classes' else _some(items)}"
+            )
+    return lines
+
+
+def class_sheet(pictures: Pictures) -> tuple[np.ndarray, int | None]:
+    """Which pictures a grid shows, and in how many columns: a row for each class, or one picture if there are many."""
+    order = np.argsort(pictures.labels, kind="stable")
+    classes = np.split(order, np.unique(pictures.labels[order], return_index=True)[1][1:])
+    if len(classes) == 1:
+        return order[:SHEET_PICTURES], None
+    if len(classes) > SHEET_PICTURES // 2:
+        return np.array([members[0] for members in classes]), None
+    columns = min(SHEET_COLUMNS, max(map(len, classes)))
+    return np.concatenate(
+        [np.pad(members[:columns], (0, max(0, columns - len(members))), constant_values=-1) for members in classes]
+    ), columns
 
 
 def _some(items: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..choices import PRECISIONS, SAMPLERS, STEPS_HELP
+from ..choices import PICKLE_HELP, PRECISIONS, SAMPLERS, STEPS_HELP
 from ..data.config import DataConfig
 from ..errors import check_choice
 from ..options import option
@@ -24,6 +24,7 @@ class EvaluationConfig(DataConfig):
     exact: bool = option(False, "bpd: sum over every timestep instead of estimating")
     dinov2_model: str = option(PUBLISHED_DINO, "the DINOv2 network, a Hub id or a folder")
     inception_weights: str | Path | None = option(None, "a local file in place of the download")
+    allow_pickle: bool = option(False, PICKLE_HELP)
     output_dir: str | Path = option(".", "where `nearest` writes nearest.png")
 
     sampler: str = option("fast", "how samples are drawn", choices=SAMPLERS, group="sampling")

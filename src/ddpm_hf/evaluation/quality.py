@@ -67,8 +67,13 @@ def real_features(network: FeatureNetwork, real: Pictures, cache_dir: str | Path
 def score_samples(
     samples: Samples, real: Pictures, networks: list[tuple[FeatureNetwork, list[str]]], config: EvaluationConfig
 ) -> dict[str, dict[str, Any]]:
-    if min(samples.count, len(real)) <= statistics.NEIGHBOURS:
-        raise InputError(f"scores need at least 4 samples and 4 real pictures; got {samples.count} and {len(real)}")
+    # A picture's duplicate would be its nearest neighbour, at a distance of nothing.
+    distinct = real.distinct
+    usable = len(distinct) if {*OWN_PROTOCOL} & {*config.names} else len(real)
+    if min(samples.count, usable) <= statistics.NEIGHBOURS:
+        raise InputError(
+            f"scores need at least 4 samples and 4 different real pictures; got {samples.count} and {usable}"
+        )
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:
         x = samples.batch(numbers)
@@ -84,9 +89,9 @@ def score_samples(
         for name in names:
             caveats = find_caveats(name, network, min(samples.count, len(real)))
             measured = (
-                _nearest(samples, real, ours, theirs, config)
+                _nearest(samples, real, ours, theirs[distinct], config)
                 if name == "nearest"
-                else {"value": _measure(name, ours, theirs)}
+                else {"value": _measure(name, ours, theirs[distinct] if name in OWN_PROTOCOL else theirs)}
             )
             scores[name] = measured | {
                 "count": samples.count,
@@ -131,6 +136,9 @@ def _nearest(
     if PartialState().is_main_process:
         with Extras().attempt(f"write {NEAREST}"):
             drawn = samples.batch(suspects.numpy()).cpu()
-            rows = [torch.cat([x[None], real.batch(near.numpy())]) for x, near in zip(drawn, neighbours[suspects])]
+            rows = [
+                torch.cat([x[None], real.batch(real.distinct[near.numpy()])])
+                for x, near in zip(drawn, neighbours[suspects])
+            ]
             sheet = str(write_sheet(grid(to_pil(torch.cat(rows)), len(rows[0])), config.output_dir, NEAREST))
     return {"value": float(distances[:, 0].median() / among_real), "sheet": sheet}

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..classes import no_class
 from ..data.cache import Pictures
-from ..data.folders import HELD_OUT_SPLITS
-from ..data.sources import Source, open_source
+from ..data.rows import Source
+from ..data.sources import open_source
+from ..data.splits import HELD_OUT_SPLITS
 from ..errors import InputError, RunError
 from ..launch import start_processes
 from ..likelihood import Estimator
@@ -36,7 +37,7 @@ def evaluate(model: str | os.PathLike | diffusers.DDPMPipeline, config: Evaluati
     if isinstance(model, diffusers.DDPMPipeline):
         pipeline = DDPMPipeline(model.unet, model.scheduler)
     elif not is_picture_folder(model):
-        pipeline = load_pipeline(model, config.cache_dir, device)
+        pipeline = load_pipeline(model, config.cache_dir, device, config.allow_pickle)
     elif "bpd" in config.names:
         raise InputError(f"bpd needs a model, and {model} holds none; choose other --metrics for a folder of pictures")
     if pipeline:
@@ -47,11 +48,14 @@ def evaluate(model: str | os.PathLike | diffusers.DDPMPipeline, config: Evaluati
         scores["bpd"] = _bound(pipeline, config)
     if networks:
         source = open_source(config, knows_classes=bool(pipeline and pipeline.class_names))
+        compared = source.head(config.num_real_images)
         if pipeline:
-            samples, shape = subjects.of_model(pipeline, source, config), pipeline.picture_shape
+            samples = subjects.of_model(pipeline, source, config)
+            real = subjects.read_matching(
+                compared, config, pipeline.picture_shape, pipeline.encoding, "the samples have"
+            )
         else:
-            samples, shape = subjects.of_folder(str(model), config)
-        real = subjects.read_matching(source.head(config.num_real_images), config, shape, "the samples have")
+            samples, real = subjects.of_folder(str(model), compared, config)
         for name, score in quality.score_samples(samples, real, networks, config).items():
             scores[name] = score | _describe(source, real)
     for name, score in scores.items():
@@ -71,7 +75,11 @@ def _bound(pipeline: DDPMPipeline, config: EvaluationConfig) -> dict[str, Any]:
     conditional = bool(pipeline.class_names) and no_class(pipeline.unet) is None
     source = open_source(config, need_labels=conditional, prefer=("test", *HELD_OUT_SPLITS, "train"))
     pictures = subjects.read_matching(
-        source.head(config.num_images or DEFAULT_BOUND_PICTURES), config, pipeline.picture_shape, "the model has"
+        source.head(config.num_images or DEFAULT_BOUND_PICTURES),
+        config,
+        pipeline.picture_shape,
+        pipeline.encoding,
+        "the model has",
     )
     estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
 

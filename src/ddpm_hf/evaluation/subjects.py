@@ -8,11 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from ..classes import Row, find_class, no_class, spare_row
-from ..data.cache import Pictures, choose_size, prepare, usual_size
+from ..data.cache import MAX_KEPT_SIDE, Pictures, choose_size, prepare, usual_size
 from ..data.report import KINDS
-from ..data.sources import Source, open_source
+from ..data.rows import Source
+from ..data.sources import open_source
 from ..errors import InputError
+from ..images import Encoding
+from ..images.ranges import PLAIN
 from ..pipeline import DDPMPipeline
+from ..runs.names import GRID
 from .config import EvaluationConfig
 
 DEFAULT_SAMPLES = 1000
@@ -26,16 +30,22 @@ class Samples:
     origin: dict[str, Any]
 
 
-def read_matching(source: Source, config: EvaluationConfig, shape: tuple[int, int, int], subject: str) -> Pictures:
-    """Pictures of many sizes are fitted as in training. One other size, or other channels, must be asked for."""
+def read_matching(
+    source: Source, config: EvaluationConfig, shape: tuple[int, int, int], encoding: Encoding, subject: str
+) -> Pictures:
+    """As the model's training read its own. A size or channels that training would not have taken must be asked for."""
     channels, size = shape[0], shape[1:]
-    found = config.size or usual_size(source)[0] or size
+    usual = usual_size(source)[0] or size
+    is_fitted = encoding.resized or max(usual) > MAX_KEPT_SIDE or choose_size(source, config) == size
+    found = config.size or (size if is_fitted else usual)
     if found != size:
         raise InputError(
             f"the data is {found[0]}x{found[1]}, but {subject} {size[0]}x{size[1]}; "
             f"to resize the data, pass --resolution {size[0]}x{size[1]}"
         )
-    pictures = prepare(source, config, size, config.channels or (4 if channels == 4 else None))
+    wanted = config.channels or (channels if channels == 4 or encoding.converted else None)
+    config = replace(config, preserve_input_precision=config.preserve_input_precision or encoding.deep)
+    pictures = prepare(source, config, size, wanted, encoding.ranges)
     if pictures.channels != channels:
         raise InputError(
             f"the data is {KINDS[pictures.channels]} ({pictures.channels} channels), but {subject} {channels} "
@@ -44,12 +54,18 @@ def read_matching(source: Source, config: EvaluationConfig, shape: tuple[int, in
     return pictures
 
 
-def of_folder(folder: str, config: EvaluationConfig) -> tuple[Samples, tuple[int, int, int]]:
-    config = replace(config, train_data_dir=folder, dataset_name=None, split=None)
-    source = open_source(config, ignored=("grid.png",))  # the sheet that `ddpm-hf sample` leaves
+def of_folder(folder: str, data: Source, config: EvaluationConfig) -> tuple[Samples, Pictures]:
+    """The samples in a folder, and the real pictures to match them. Deep samples are read in the data's range."""
+    plain = EvaluationConfig(train_data_dir=folder, cache_dir=config.cache_dir)
+    source = open_source(plain, ignored=(GRID,))
+    source = source.head(config.num_images or len(source))
     size = config.size or usual_size(source)[0] or choose_size(source, config)
-    pictures = prepare(source.head(config.num_images or len(source)), config, size, config.channels)
-    return Samples(len(pictures), pictures.batch, config.batch_size or 64, {"samples": source.name}), pictures.shape
+    pictures = prepare(source, replace(config, value_range=None), size, config.channels)
+    real = read_matching(data, config, pictures.shape, Encoding(), "the samples have")
+    deep = {kind: span for kind, span in real.ranges.items() if kind != PLAIN}
+    if deep:
+        pictures = prepare(source, replace(config, value_range=None), size, config.channels, deep)
+    return Samples(len(pictures), pictures.batch, config.batch_size or 64, {"samples": source.name}), real
 
 
 def class_labels(pipeline: DDPMPipeline, source: Source, labels: np.ndarray) -> list[Row | None]:

@@ -16,6 +16,7 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from ..classes import has_positions
+from ..images.ranges import describe_ranges
 from ..notes import KEY
 from ..runs.names import SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG, WEIGHTS
 from ..unet import as_pair
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 TASK = "unconditional-image-generation"
 UNTITLED = "Diffusion model"
 COLOURS = {1: "grey", 3: "colour", 4: "colour and alpha"}
+_SNIPPET = re.compile(r'(?m)^(pipe = \w+\.from_pretrained\()"([\w./-]+)"\)')
 LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
@@ -76,11 +78,6 @@ class SavedModel:
 def render_card(model: SavedModel, repo_id: str | None = None, title: str | None = None) -> CardText:
     training = model.training
     classes = [str(name) for name in model.note("class_names") or range(model.unet.get("num_class_embeds") or 0)]
-    needs_plugin = None
-    if model.scheduler.get("prediction_type") == "mu":
-        needs_plugin = "it predicts the posterior mean"
-    elif classes:
-        needs_plugin = "it is class-conditional"
     metadata = {
         "base_model": training.get("base_model_id"),
         "datasets": training.get("dataset_id") and [training["dataset_id"]],
@@ -89,18 +86,20 @@ def render_card(model: SavedModel, repo_id: str | None = None, title: str | None
         "pipeline_tag": TASK,
         "tags": ["diffusers", "ddpm", "ddpm-hf"],
     }
-    height, width = as_pair(model.unet.get("sample_size"))
+    height, width = (side if isinstance(side, int) else 0 for side in as_pair(model.unet.get("sample_size")))
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": as_text, "number": _as_number}
     body = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
         title=title or (repo_id or UNTITLED).rpartition("/")[2],
         repo_id=repo_id or ".",
-        size=f"{height}x{width}",
+        height=height,
+        width=width,
+        value_range=describe_ranges((model.note("pictures") or {}).get("ranges", {})),
         colours=COLOURS.get(model.unet.get("in_channels", 3), f"{model.unet.get('in_channels')}-channel"),
         has_samples=model.has_samples,
         classes=classes,
         has_positions=has_positions(classes),
-        needs_plugin=needs_plugin,
+        needs_plugin=model.scheduler.get("prediction_type") == "mu",
         parameters=model.parameters,
         scheduler=model.scheduler,
         timesteps=int(model.scheduler.get("num_train_timesteps", 1000)),
@@ -117,8 +116,8 @@ def _on_one_line(value: Any) -> Any:
 
 def address_of(card: CardText) -> str | None:
     """The repository that our snippet in a card loads."""
-    match = re.search(r'(?m)^pipe = \w+\.from_pretrained\("([\w./-]+)"\)', card.body)
-    return match[1] if match and match[1] != "." else None
+    match = _SNIPPET.search(card.body)
+    return match[2] if match and match[2] != "." else None
 
 
 def as_generated(card: CardText, model: SavedModel) -> CardText | None:
@@ -140,6 +139,8 @@ def update_card(card: CardText, old: SavedModel, new: SavedModel, repo_id: str |
     if generated is None:
         return card
     card = card.merge(generated, wanted)
+    # The snippet may be an earlier release's, or its owner's, and must still load this model.
+    card = replace(card, body=_SNIPPET.sub(lambda match: f'{match[1]}"{repo_id or "."}")', card.body, count=1))
     if generated.metadata.get("license") != wanted.metadata.get("license") != card.metadata.get("license"):
         logger.warning("The card keeps the licence that you wrote into it, %s", card.metadata.get("license"))
     return card

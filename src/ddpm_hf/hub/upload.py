@@ -25,13 +25,14 @@ def push(
     private: bool = False,
     token: str | None = None,
     overwrite: bool = False,
+    allow_pickle: bool = False,
 ) -> str:
     """Upload a model folder, run folder or checkpoint in one commit; returns the repository's id.
 
     A repository that holds an unrelated model, or a card that was edited there, is replaced only with `overwrite`.
     """
     location = resolve_model(model)
-    return push_to(Repository(hub_model_id, private, token, overwrite), location)
+    return push_to(Repository(hub_model_id, private, token, overwrite), location, allow_pickle)
 
 
 def check_pushable(repository: Repository, pipeline: DDPMPipeline, origin: Origin | None) -> None:
@@ -42,16 +43,17 @@ def check_pushable(repository: Repository, pipeline: DDPMPipeline, origin: Origi
         _prepare(repository, origin or Origin(None, None, None, [], None), Path(name), pipeline)
 
 
-def push_to(repository: Repository, model: str | os.PathLike) -> str:
+def push_to(repository: Repository, model: str | os.PathLike, allow_pickle: bool = False) -> str:
     """`model` is the very folder, or the Hub id, to load."""
     location = str(model)
-    pipeline, origin = load_resolved(location), Origin.of(location)
+    pipeline, origin = load_resolved(location, allow_pickle=allow_pickle), Origin.of(location)
     pipeline.set_progress_bar_config(disable=True)
     with tempfile.TemporaryDirectory() as name:
         staging = Path(name)
         save_copy(pipeline, origin, staging)
         there = _prepare(repository, origin, staging, pipeline)
         flags = ["--hub_private_repo"] * repository.private + ["--hub_overwrite"] * repository.overwrite
+        flags += ["--allow_pickle"] * allow_pickle
         retry = shlex.join(["ddpm-hf", "push", str(model), "--hub_model_id", repository.id, *flags])
         with repository.explained(RunError, f"The model is safe in {model}; retry with `{retry}`. The push failed"):
             repository.upload(staging, there)

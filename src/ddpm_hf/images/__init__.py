@@ -1,14 +1,16 @@
 """Pixels in and out."""
 
 from .arguments import Given, read_batch, read_masks
+from .decoding import upright_size
+from .encoding import Encoding
 from .pixels import from_pixels, grid, to_pil, to_pixels, to_unit
-from .reading import open_picture, read_pixels, upright_size
+from .reading import read_pixels
 
 __all__ = [
+    "Encoding",
     "Given",
     "from_pixels",
     "grid",
-    "open_picture",
     "read_batch",
     "read_masks",
     "read_pixels",

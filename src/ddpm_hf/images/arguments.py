@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, first_line
+from .decoding import Source, upright_size
 from .pixels import to_unit
-from .reading import Source, open_picture, read_pixels, upright_size
+from .ranges import PLAIN, Ranges, Survey
+from .reading import read_pixels
 
 Given = Source | Sequence[Source] | Tensor | np.ndarray
 
 
-def read_batch(sources: Given, shape: tuple[int, int, int]) -> Tensor:
+def read_batch(sources: Given, shape: tuple[int, int, int], ranges: Ranges | None = None) -> Tensor:
     """Pictures for a model of `shape` (C, H, W), as (B, C, H, W) in [-1, 1]; float64, so they return exactly.
 
-    Files and PIL images are read as training reads them. Arrays are taken as the pipeline returns them:
-    `np` channels last and `pt` channels first, floats in [0, 1] or uint8.
+    Files and PIL images are read as training reads them, in the model's `ranges` or else their own.
+    Arrays are taken as the pipeline returns them: `np` channels last and `pt` channels first, floats in [0, 1]
+    or uint8.
     """
     if isinstance(sources, Tensor | np.ndarray):
         x = as_unit_batch(sources)
@@ -26,12 +29,22 @@ def read_batch(sources: Given, shape: tuple[int, int, int]) -> Tensor:
             raise InputError(f"image has shape {tuple(x.shape[1:])} (C, H, W), but the model takes {shape}")
         return x * 2 - 1
     if isinstance(sources, list | tuple):
-        return torch.cat([read_batch(source, shape) for source in sources])
+        return torch.cat([read_batch(source, shape, ranges) for source in sources])
     try:
-        pixels = read_pixels(sources, shape[1:], shape[0])  # type: ignore[arg-type]
-    except (OSError, InputError) as error:
+        return _read_file(sources, shape, ranges or {}) * 2 - 1  # type: ignore[arg-type]
+    except Exception as error:  # each decoder fails in its own way
         raise InputError(f"cannot read the picture {sources}: {first_line(error)}") from error
-    return as_unit_batch(pixels) * 2 - 1
+
+
+def _read_file(source: Source, shape: tuple[int, int, int], ranges: Ranges) -> Tensor:
+    survey = Survey()
+    pixels = read_pixels(source, shape[1:], shape[0], survey=survey)
+    own = survey.ranges()
+    # An ordinary 8-bit picture is that even to a model of 0/1 masks.
+    known = {} if own.get(PLAIN) == (0, 255) and ranges.get(PLAIN) == (0, 1) else ranges
+    if own | known == {PLAIN: (0, 255)}:
+        return as_unit_batch(pixels)
+    return as_unit_batch(read_pixels(source, shape[1:], shape[0], deep=True, ranges=own | known) / 65535)
 
 
 def read_masks(sources: Given, images: Any, size: tuple[int, int]) -> Tensor:
@@ -40,6 +53,8 @@ def read_masks(sources: Given, images: Any, size: tuple[int, int]) -> Tensor:
         if isinstance(sources, np.ndarray) and sources.ndim == 3 and sources.shape[1:] == size:
             sources = sources[..., None]
         masks = as_unit_batch(sources)
+        if masks.max() == 1 / 255:  # uint8 that holds 0 and 1
+            masks = masks * 255
         sizes, allowed = [tuple(masks.shape[2:])], {size}
     else:
         listed = sources if isinstance(sources, list | tuple) else [sources]
@@ -56,7 +71,7 @@ def read_masks(sources: Given, images: Any, size: tuple[int, int]) -> Tensor:
 
 
 def _size_of(source: Any, of_arrays: tuple[int, int]) -> tuple[int, int]:
-    return of_arrays if isinstance(source, Tensor | np.ndarray) else upright_size(open_picture(source))
+    return of_arrays if isinstance(source, Tensor | np.ndarray) else upright_size(source)
 
 
 def as_unit_batch(array: Tensor | np.ndarray) -> Tensor:

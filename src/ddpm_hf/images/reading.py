@@ -1,94 +1,154 @@
 """Reading a picture as a viewer shows it, and sizing it."""
 
 import io
-import os
-import warnings
 from contextlib import suppress
-from typing import IO
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from ..errors import InputError
+from .decoding import Source, decode, orientation_of
+from .ranges import PLAIN, Ranges, Survey, range_of
+from .raster import Raster
+from .tiff import Page
 
-MAX_PIXELS = 178_000_000  # just under the size at which Pillow itself refuses
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "QOI", "ICO", "TGA")
-Source = str | os.PathLike | IO[bytes] | Image.Image
-
-# Pillow warns from 89 megapixels, which cameras exceed; `open_picture` holds the limit.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-
-def open_picture(source: Source) -> Image.Image:
-    """Read the header only, and refuse a picture too large to decode."""
-    with suppress(Image.DecompressionBombError):
-        source = os.path.expanduser(source) if isinstance(source, str | os.PathLike) else source
-        image = source if isinstance(source, Image.Image) else Image.open(source, formats=FORMATS)
-        if image.width * image.height <= MAX_PIXELS:
-            return image
-    raise InputError(f"larger than the limit of {MAX_PIXELS // 10**6} megapixels")
-
-
-def upright_size(image: Image.Image) -> tuple[int, int]:
-    """(height, width) as a viewer shows it, without decoding."""
-    # Pillow turns TIFFs itself, and decodes a whole PNG to look for EXIF that its header did not announce.
-    turned = image.format != "TIFF" and "exif" in image.info and image.getexif().get(0x0112) in (5, 6, 7, 8)
-    return (image.width, image.height) if turned else (image.height, image.width)
-
-
-def as_viewed(image: Image.Image, keep_alpha: bool = False, deep: bool = False) -> Image.Image:
-    """Upright, in sRGB, 8 bits, with alpha over white: mode L or RGB, or else RGBA if `keep_alpha`.
-
-    With `deep`, 16-bit and float grey pictures come back in mode F, on the same 0..255 scale.
-    """
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image, dtype=np.float32)
-        if not np.isfinite(values).all():
-            raise InputError("it holds values that are not finite")
-        top = 1 if image.mode == "F" else 65535
-        if not image.mode.startswith("I;16") and not -0.01 * top <= values.min() <= values.max() <= 1.01 * top:
-            raise InputError(f"its values run from {values.min():g} to {values.max():g}; scale them to 0..{top}")
-        values = (values * (255 / top)).clip(0, 255)
-        if deep and not keep_alpha:
-            return Image.fromarray(values)
-        image = Image.fromarray(values.round().astype(np.uint8))
-    profile = image.info.get("icc_profile")
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-    if profile:
-        with suppress(ImageCms.PyCMSError):  # viewers too ignore a profile that is broken or does not fit
-            srgb, mode = ImageCms.createProfile("sRGB"), "RGBA" if image.mode == "RGBA" else "RGB"
-            if image.mode in ("RGB", "RGBA", "CMYK"):
-                image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode=mode) or image
-    if keep_alpha:
-        return image.convert("RGBA")
-    if image.mode == "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    mode = "L" if image.mode in ("1", "L") else "RGB"
-    return image if image.mode == mode else image.convert(mode)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow makes grey
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_pixels(
-    source: Source, size: tuple[int, int], channels: int, max_aspect: float = 1.0, deep: bool = False
+    source: Source,
+    size: tuple[int, int],
+    channels: int,
+    max_aspect: float = 1.0,
+    deep: bool = False,
+    ranges: Ranges | None = None,
+    survey: Survey | None = None,
+    page: Page | None = None,
 ) -> np.ndarray:
     """(height, width, channels) that covers `size`: shrunk with antialiasing, then cropped about the centre.
 
     The longer side keeps up to `max_aspect` times its share, for random crops. The type is uint8, or with
-    `deep` uint16.
+    `deep` uint16. `ranges` says which stored values are black and white, and `survey` is told which were seen.
     """
-    image = open_picture(source)
-    if not isinstance(source, Image.Image):
-        image.draft(None, (4 * max(size),) * 2)  # a large JPEG decodes at a fraction of its size
-    image = as_viewed(image, keep_alpha=channels == 4, deep=deep)
+    stored = decode(source, page, 4 * max(size))
+    if survey is not None:
+        _survey(stored, survey)
+    if isinstance(stored, Raster):
+        levels, orientation, profile = _levels(stored, ranges), stored.orientation, stored.profile
+        image = Image.fromarray(_squeezed(levels.round().astype(np.uint8)))
+        if deep:
+            return _deep_pixels(levels, image, stored, size, channels, max_aspect)
+    else:
+        image, orientation, profile = _stretched(stored, ranges), orientation_of(stored), stored.info.get("icc_profile")
+    image = _in_srgb(image, profile)
+    if channels == 4:
+        image = image.convert("RGBA")
+    elif image.mode == "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    image = _fitted(image, orientation, size, max_aspect)
+    pixels = np.atleast_3d(np.asarray(image if image.mode == MODES[channels] else image.convert(MODES[channels])))
+    if channels == 4:
+        pixels = pixels * (pixels[..., 3:] > 0)  # what no one can see is not learnt
+    return pixels * np.uint16(257) if deep else pixels
+
+
+def _squeezed(values: np.ndarray) -> np.ndarray:
+    return values[..., 0] if values.shape[2] == 1 else values
+
+
+def _survey(stored: Image.Image | Raster, survey: Survey) -> None:
+    if isinstance(stored, Raster):
+        low, high = float(stored.values.min()), float(stored.values.max())
+        if not np.isfinite([low, high]).all():
+            raise InputError("it holds values that are not finite (NaN or inf)")
+        survey.add(stored.kind, low, high)
+    elif survey.seen.get(PLAIN, (0, 0))[1] <= 1:  # all that matters of 8 bits is whether they are a 0/1 mask
+        survey.add(PLAIN, 0, float(np.asarray(stored).max()) if stored.mode in ("L", "RGB") else 255)
+
+
+def _stretched(image: Image.Image, ranges: Ranges | None) -> Image.Image:
+    """In mode L, RGB, RGBA or one with a profile's own colours, with its range spread over 0..255."""
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+    elif image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("L" if image.mode == "1" else "RGB")
+    low, high = range_of(PLAIN, ranges)
+    if (low, high) == (0, 255):
+        return image
+    table = ((np.arange(256) - low) * (255 / (high - low))).clip(0, 255).round().astype(int).tolist()
+    return image.point([level for band in image.getbands() for level in (range(256) if band == "A" else table)])
+
+
+def _levels(raster: Raster, ranges: Ranges | None) -> np.ndarray:
+    """Floats on 0..255, with alpha last if there is any."""
+    low, high = range_of(raster.kind, ranges)
+    levels = np.subtract(raster.values, low, dtype=np.result_type(raster.values.dtype, np.float32))
+    levels *= 255 / (high - low)
+    levels = levels.astype(np.float32, copy=False)
+    if raster.premultiplied and raster.alpha is not None:
+        levels /= raster.alpha.clip(min=1e-6)
+    if raster.white_is_zero:
+        np.subtract(255, levels, out=levels)
+    levels.clip(0, 255, out=levels)
+    if raster.alpha is None:
+        return levels
+    return np.dstack([np.broadcast_to(levels, (*levels.shape[:2], 3)), raster.alpha * 255])
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """Mode L, RGB or RGBA. Viewers too ignore a profile that is broken or does not fit."""
+    if profile:
+        with suppress(ImageCms.PyCMSError, OSError):
+            theirs, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+            is_grey = theirs.profile.xcolor_space.strip() == "GRAY"
+            if is_grey and image.mode in ("L", "RGBA"):
+                ramp = Image.frombytes("L", (256, 1), bytes(range(256)))
+                exact = ImageCms.profileToProfile(ramp, theirs, srgb, outputMode="RGB", flags=ImageCms.Flags.NOOPTIMIZE)
+                table = list((exact or ramp).convert("L").tobytes())
+                return image.point(table if image.mode == "L" else [*table * 3, *range(256)])
+            mode = "RGBA" if image.mode == "RGBA" else "RGB"
+            image = ImageCms.profileToProfile(image, theirs, srgb, outputMode=mode) or image
+    return image.convert("RGB") if image.mode == "CMYK" else image
+
+
+def _fitted(image: Image.Image, orientation: int, size: tuple[int, int], max_aspect: float) -> Image.Image:
+    if orientation in _TURNS:
+        image = image.transpose(_TURNS[orientation])
     scale = max(size[0] / image.height, size[1] / image.width)
     height, width = (
         min(max(side, round(have * scale)), int(side * max_aspect)) for side, have in zip(size, image.size[::-1])
     )
-    if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
-    if image.mode != "F":
-        image = image.convert(MODES[channels])
-    pixels = np.broadcast_to(np.atleast_3d(np.asarray(image)), (height, width, channels))
-    return (pixels.clip(0, 255) * 257.0).round().astype(np.uint16) if deep else pixels
+    return image if image.size == (width, height) else ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
+
+
+def _deep_pixels(
+    levels: np.ndarray, rounded: Image.Image, raster: Raster, size: tuple[int, int], channels: int, max_aspect: float
+) -> np.ndarray:
+    """The same steps in floats. A profile's correction is taken from the 8-bit picture `rounded`."""
+    if raster.profile:
+        levels = levels + np.atleast_3d(np.asarray(_in_srgb(rounded, raster.profile), np.float32) - np.asarray(rounded))
+    alpha = np.ones_like(levels[..., :1]) if raster.alpha is None else raster.alpha
+    colours = levels[..., :3] * alpha + (0 if channels == 4 else 255 * (1 - alpha))
+    if channels == 1 and colours.shape[2] == 3:
+        colours = colours @ LUMA[:, None]
+
+    def fit(values: np.ndarray) -> np.ndarray:
+        planes = (Image.fromarray(plane) for plane in np.moveaxis(values.astype(np.float32), 2, 0))
+        return np.dstack([np.asarray(_fitted(plane, raster.orientation, size, max_aspect)) for plane in planes])
+
+    pixels = fit(colours)
+    pixels = np.broadcast_to(pixels, (*pixels.shape[:2], min(channels, 3)))
+    if channels == 4:
+        alpha = fit(alpha).clip(0, 1)
+        pixels = np.dstack([np.where(alpha > 0, pixels / alpha.clip(min=1e-6), 0), alpha * 255])
+    return (pixels.clip(0, 255) * 257.0).round().astype(np.uint16)

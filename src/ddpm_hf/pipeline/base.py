@@ -10,6 +10,7 @@ import diffusers
 import torch
 from diffusers import SchedulerMixin, UNet2DModel
 from diffusers.utils.torch_utils import randn_tensor
+from safetensors import SafetensorError
 from torch import Tensor
 
 from .. import samplers
@@ -18,6 +19,7 @@ from ..diffusion import Diffusion
 from ..diffusion.schedules import spaced_timesteps
 from ..errors import InputError, check_range
 from ..execution import Network, NetworkCache, compute_dtype
+from ..images import Encoding
 from ..notes import drop_local_names, read_note
 from ..samplers import Denoiser, Sampler, Step, tuning
 from ..samplers.chains import Noise
@@ -63,7 +65,10 @@ class PipelineBase(diffusers.DDPMPipeline):
         drop_local_names(self.unet)
         folder = Path(save_directory).expanduser()
         before = {path: path.stat().st_mtime_ns for path in folder.glob("unet/*.safetensors")}
-        super().save_pretrained(str(folder), True, *args, **kwargs)
+        try:
+            super().save_pretrained(str(folder), True, *args, **kwargs)
+        except SafetensorError as error:  # as for a full disk
+            raise OSError(f"cannot write the weights: {error}") from error
         for path in folder.glob("unet/*.safetensors"):
             if before.get(path) != path.stat().st_mtime_ns:
                 follow_umask(path)
@@ -94,6 +99,11 @@ class PipelineBase(diffusers.DDPMPipeline):
     @property
     def picture_shape(self) -> tuple[int, int, int]:
         return picture_shape(self.unet)
+
+    @property
+    def encoding(self) -> Encoding:
+        """How the model's training read its pictures."""
+        return Encoding.of(self.unet)
 
     def _fit_signature(self, denoiser: Denoiser) -> str:
         return tuning.signature(cast(Network, denoiser.network).fingerprint, self.diffusion, self.picture_shape)

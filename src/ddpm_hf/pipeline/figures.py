@@ -120,7 +120,7 @@ class FigureMethods(PipelineBase):
         return plots.loss(Path(run_folder))
 
     def _read(self, images: Given) -> Tensor:
-        return read_batch(images, self.picture_shape).float().to(self._execution_device)
+        return read_batch(images, self.picture_shape, self.encoding.ranges).float().to(self._execution_device)
 
     def _chain_from(self, t: int, num_inference_steps: int | None, noise: Noise) -> Sampler:
         total, count = len(self.diffusion), self._step_count(num_inference_steps)

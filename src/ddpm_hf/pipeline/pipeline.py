@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .. import samplers
 from ..choices import SAMPLERS, USUAL_STEPS
-from ..classes import Row, as_list, class_names
+from ..classes import Row, as_list, class_names, label_rows
 from ..errors import InputError, RunError, check_choice, check_range
-from ..images import Given, read_batch, read_masks, to_pil, to_unit
+from ..images import Encoding, Given, read_batch, read_masks, to_pil, to_unit
 from ..notes import write_note
 from ..samplers import Denoiser, Sampler, tuning
 from ..samplers.repaint import repaint
@@ -22,7 +22,7 @@ from ..seeds import Purpose, addressed_generator
 from .base import Generators
 from .figures import FigureMethods
 
-OUTPUT_TYPES = ("pil", "np", "pt")
+OUTPUT_TYPES = ("pil", "np", "pt", "data")
 DEFAULT_STRENGTH = 0.5
 
 
@@ -74,7 +74,7 @@ class DDPMPipeline(FigureMethods):
         x = self._start(latents, batch_size, noise)
         start = math.ceil(strength * self.scheduler.config.num_train_timesteps) - 1
         if known is not None and start < 0:
-            return _output(known.expand_as(x), output_type, return_dict)
+            return _output(known.expand_as(x), self.encoding, output_type, return_dict)
         if name is None:
             chain = samplers.foreign(self.scheduler, count, generator)
         elif name == "fast":
@@ -90,12 +90,21 @@ class DDPMPipeline(FigureMethods):
 
         x = self._run(denoiser, chain, x, callback_on_step_end, callback_on_step_end_tensor_inputs)
         if known is not None and mask is not None:
-            return _output(torch.where(mask, x.cpu(), known), output_type, return_dict, x.device)
-        return _output(x, output_type, return_dict)
+            return _output(torch.where(mask, x.cpu(), known), self.encoding, output_type, return_dict, x.device)
+        return _output(x, self.encoding, output_type, return_dict)
 
     def sample_numbered(self, numbers: Sequence[int], seed: int, num_inference_steps: int, **options: Any) -> Any:
-        """Pictures from the endless series that `seed` stands for. Each has its own noise, whatever the batch."""
-        generators = [addressed_generator(Purpose.SAMPLE, seed, int(number)) for number in numbers]
+        """Pictures from the endless series that `seed` stands for. Each has its own noise, whatever the batch.
+
+        Each class has a series of its own, or picture i would show the same shapes in every class.
+        """
+        labels = options.get("class_labels")
+        rows = None if labels is None else label_rows(self.unet, labels, len(numbers))
+        if rows is None:
+            generators = [addressed_generator(Purpose.SAMPLE, seed, int(number)) for number in numbers]
+        else:
+            places = zip(numbers, rows.tolist())
+            generators = [addressed_generator(Purpose.CLASS_SAMPLE, seed, int(number), row) for number, row in places]
         return self(len(generators), generators, num_inference_steps, **options)[0]
 
     def usual_steps(self, sampler: str) -> int:
@@ -147,7 +156,7 @@ class DDPMPipeline(FigureMethods):
         if strength is None:
             strength = DEFAULT_STRENGTH if mask_image is None else 1.0
         check_range("strength", strength, 0, 1)
-        known = read_batch(image, self.picture_shape)
+        known = read_batch(image, self.picture_shape, self.encoding.ranges)
         return (known, None if mask_image is None else read_masks(mask_image, image, self.picture_shape[1:]), strength)
 
     def _sampler_name(self, asked: str | None, count: int, edits: bool, inpaints: bool) -> str | None:
@@ -189,9 +198,11 @@ def _batch_size(asked: int, **given: Any) -> int:
 
 
 def _output(
-    x: Tensor, kind: str | None, as_dict: bool, device: torch.device | None = None
+    x: Tensor, encoding: Encoding, kind: str | None, as_dict: bool, device: torch.device | None = None
 ) -> ImagePipelineOutput | tuple[Any]:
     images: Any = to_pil(x) if kind == "pil" else to_unit(x).float().to(device)
-    if kind == "np":
+    if kind in ("np", "data"):
         images = images.cpu().permute(0, 2, 3, 1).numpy()
+    if kind == "data":
+        images = encoding.to_values(images)
     return ImagePipelineOutput(images=images) if as_dict else (images,)

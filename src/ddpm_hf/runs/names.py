@@ -25,4 +25,5 @@ SPARE_PREFIX = "spare-"
 SET_ASIDE_PREFIX = "set-aside-"
 
 GRID = "grid.png"
+METADATA = "metadata.jsonl"
 NEAREST = "nearest.png"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ..choices import PICKLE_HELP
 from ..data.config import DataConfig
 from ..errors import InputError
 from ..options import kept_option, option
@@ -57,11 +58,16 @@ class TrainConfig(DataConfig):
     )
     model_config_name_or_path: str | Path | None = option(None, "a UNet2DModel config, in place of --model")
     pretrained_model_name_or_path: str | Path | None = option(None, "a DDPM checkpoint to fine-tune")
+    allow_pickle: bool = option(False, PICKLE_HELP)
     dropout: float | None = option(None, "in the residual blocks (default: the network's)", within=(0, 0.99))
     prediction_type: str | None = option(
-        None, "what the network outputs: ε, x_0, v or μ", choices=("epsilon", "sample", "v_prediction", "mu")
+        None,
+        "what the network outputs: the noise, the picture, v or the posterior mean",
+        choices=("epsilon", "sample", "v_prediction", "mu"),
     )
-    variance_type: str | None = option(None, "β̃, β or learned", choices=("fixed_small", "fixed_large", "learned_range"))
+    variance_type: str | None = option(
+        None, "the variance of each reverse step", choices=("fixed_small", "fixed_large", "learned_range")
+    )
     loss: str | None = option(None, "see docs/training.md", choices=("balanced", "simple", "bound", "hybrid"))
     ddpm_num_steps: int | None = option(None, "T (default: 1000); the betas are scaled to it", within=(2, 100_000))
     ddpm_beta_schedule: str | None = option(
@@ -78,9 +84,9 @@ class TrainConfig(DataConfig):
     learning_rate: float | None = option(None, "the peak rate", within=(0,))
     lr_scheduler: str | None = option(None, "the rate after warm-up", choices=LR_SCHEDULERS)
     lr_warmup_steps: int | None = option(None, "optimizer steps over which the rate rises", within=(0,))
-    adam_beta1: float | None = kept_option(0.9, "Adam's β1", within=(0, 0.99999))
-    adam_beta2: float | None = option(None, "Adam's β2", within=(0, 0.9999999))
-    adam_epsilon: float | None = kept_option(1e-8, "Adam's ε", within=(1e-30,))
+    adam_beta1: float | None = kept_option(0.9, "Adam's beta1", within=(0, 0.99999))
+    adam_beta2: float | None = option(None, "Adam's beta2", within=(0, 0.9999999))
+    adam_epsilon: float | None = kept_option(1e-8, "Adam's epsilon", within=(1e-30,))
     adam_weight_decay: float | None = kept_option(0.0, "decoupled weight decay", within=(0,))
     max_grad_norm: float | None = kept_option(1.0, "clip the gradient to this norm; 0 for no clipping", within=(0,))
     use_ema: bool | None = kept_option(True, "save a moving average of the weights")

@@ -20,6 +20,7 @@ from ..unet import MIN_LEVELS, check_size, create_unet, initialise
 from .config import TrainConfig
 from .corpus import Corpus
 from .recipes import default_network, default_process
+from .unet_configs import check_unet_config
 
 PAPER_STEPS, PAPER_BETAS = 1000, (1e-4, 0.02)
 SCHEDULER_FLAGS = {
@@ -39,7 +40,8 @@ class Blueprint:
     @classmethod
     def of(cls, config: TrainConfig, checkpoint: Path | None) -> "Blueprint":
         if origin := checkpoint or config.pretrained_model_name_or_path:
-            pipeline = load_pipeline(origin, config.cache_dir, "cpu")
+            pipeline = load_pipeline(origin, config.cache_dir, "cpu", config.allow_pickle)
+            check_unet_config(dict(pipeline.unet.config), f"the model {origin}")
             return cls(pipeline, dict(pipeline.unet.config))
         if config.model_config_name_or_path:
             return cls(None, read_unet_config(config))
@@ -53,18 +55,23 @@ class Blueprint:
     def size(self) -> Any:
         return self.unet_config.get("sample_size") if self.unet_config else None
 
+    @property
+    def levels(self) -> int:
+        return len(self.unet_config.get("block_out_channels", range(4))) if self.unet_config else MIN_LEVELS
+
     def check_size(self, size: tuple[int, int]) -> None:
-        config = self.unet_config
-        check_size(size, len(config.get("block_out_channels", range(4))) if config else MIN_LEVELS)
+        check_size(size, self.levels)
 
 
 def read_unet_config(config: TrainConfig) -> dict[str, Any]:
     name = str(config.model_config_name_or_path)
     subfolder = "unet" if os.path.isdir(os.path.join(name, "unet")) else None
     try:
-        return UNet2DModel.load_config(name, subfolder=subfolder, cache_dir=config.cache_dir)
-    except (OSError, ValueError) as error:
+        found = dict(UNet2DModel.load_config(name, subfolder=subfolder, cache_dir=config.cache_dir))
+    except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot read the network config {name}: {first_line(error)}") from error
+    check_unet_config(found, f"the network config {name}")
+    return found
 
 
 def new_model(
@@ -97,6 +104,8 @@ def new_model(
             shape = {key: value for key, value in blueprint.unet_config.items() if key != KEY}
             if blueprint.unet_config.get(KEY, {}).get("class_names"):
                 overrides["num_class_embeds"] = None
+            if shape.get("time_embedding_type") == "learned":
+                overrides["num_train_timesteps"] = len(scheduler)
             unet = initialise(UNet2DModel.from_config(shape, **overrides))
         else:
             unet = create_unet(network, **overrides)

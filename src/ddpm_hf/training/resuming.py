@@ -8,6 +8,8 @@ import xxhash
 
 from ..classes import same_spelling
 from ..errors import InputError
+from ..images.ranges import PLAIN
+from ..notes import read_note
 from ..pipeline import DDPMPipeline
 from ..runs.checkpoints import read_state
 from ..runs.run_folder import read_marker
@@ -17,7 +19,7 @@ from .models import check_process, read_unet_config
 
 logger = logging.getLogger(__name__)
 
-SET_BY_THE_RUN = ("sample_size", "in_channels", "out_channels", "num_class_embeds", "dropout")
+SET_BY_THE_RUN = ("sample_size", "in_channels", "out_channels", "num_class_embeds", "dropout", "num_train_timesteps")
 
 
 def read_earlier(checkpoint: Path) -> dict[str, Any]:
@@ -25,6 +27,12 @@ def read_earlier(checkpoint: Path) -> dict[str, Any]:
     state = read_state(checkpoint)
     implied = {"class_conditional": state["data"]["labels"] is not None}
     flags = {} if "checkpointing_steps" in state["settings"] else read_marker(checkpoint.absolute().parent)
+    for name in (
+        "label_column",
+        "image_column",
+        "dataset_config_name",
+    ):  # where they had no effect, they are refused now
+        flags.pop(name, None)
     return state | {"settings": flags | implied | state["settings"]}
 
 
@@ -57,8 +65,14 @@ def check_same_model(config: TrainConfig, pipeline: DDPMPipeline, earlier: dict[
             raise InputError(f"cannot resume: {name} is {now}, but the checkpoint has {before}")
 
 
-def check_same_data(now: dict[str, Any], before: dict[str, Any]) -> None:
-    if now != before:
+def reads_differently(pipeline: DDPMPipeline, corpus: Corpus) -> bool:
+    """Releases that recorded no encoding rounded deep colours down, and kept what lay under transparent pixels."""
+    is_special = corpus.pictures.channels == 4 or bool(corpus.pictures.ranges.keys() - {PLAIN})
+    return is_special and read_note(pipeline.unet, "pictures") is None
+
+
+def check_same_data(now: dict[str, Any], before: dict[str, Any], reads_differently: bool) -> None:
+    if now != before | ({"content": now["content"]} if reads_differently else {}):
         sizes = [f"{data['pictures']} pictures of {'x'.join(map(str, data['shape']))}" for data in (now, before)]
         detail = f"{sizes[0]}, not {sizes[1]}" if sizes[0] != sizes[1] else "its pictures, labels or cropping differ"
         raise InputError(

@@ -14,7 +14,7 @@ from accelerate.tracking import get_available_trackers
 from accelerate.utils import ProjectConfiguration
 from safetensors.torch import load_file
 
-from ..data.cache import choose_size
+from ..data.cache import choose_size, usual_size
 from ..data.report import describe
 from ..data.sources import open_source
 from ..errors import InputError
@@ -24,6 +24,8 @@ from ..hub.card import SavedModel
 from ..hub.origin import Origin
 from ..hub.repository import Repository
 from ..hub.upload import check_pushable, push_to
+from ..images import Encoding
+from ..images.ranges import Ranges
 from ..launch import on_main, start_processes
 from ..notes import read_note, write_note
 from ..pipeline import DDPMPipeline
@@ -160,13 +162,15 @@ def _dtype(config: TrainConfig, device: torch.device) -> torch.dtype:
     return compute_dtype("fp32" if asked == "no" else str(asked), device)
 
 
-def _read_pictures(config: TrainConfig, blueprint: Blueprint) -> Corpus:
+def _read_pictures(config: TrainConfig, blueprint: Blueprint, known: Ranges | None) -> Corpus:
     source = open_source(config, need_labels=bool(config.class_conditional))
-    size = config.size or (as_pair(blueprint.size) if blueprint.size else choose_size(source, config))
+    size = config.size or (
+        as_pair(blueprint.size) if blueprint.size else choose_size(source, config, 2 ** (blueprint.levels - 1))
+    )
     blueprint.check_size(size)
     if blueprint.pipeline and config.channels not in (None, blueprint.channels):
         raise InputError(f"--channels is {config.channels}, but the model has {blueprint.channels}")
-    corpus = load_corpus(source, config, size, config.channels or blueprint.channels, config.recipe != "paper")
+    corpus = load_corpus(source, config, size, config.channels or blueprint.channels, config.recipe != "paper", known)
     for line in describe(source, corpus.pictures):
         logger.info("%s", line)
     return corpus
@@ -178,10 +182,12 @@ def _set_up(
     device, blueprint = accelerator.device, Blueprint.of(config, checkpoint)
     if earlier and blueprint.pipeline:
         resuming.check_same_model(config, blueprint.pipeline, earlier)
-    corpus = _read_pictures(config, blueprint)
+    corpus = _read_pictures(
+        config, blueprint, blueprint.pipeline.encoding.ranges if earlier and blueprint.pipeline else None
+    )
     data = resuming.describe_data(corpus, config.class_conditional)
     if earlier and blueprint.pipeline:
-        resuming.check_same_data(data, earlier["data"])
+        resuming.check_same_data(data, earlier["data"], resuming.reads_differently(blueprint.pipeline, corpus))
         if config.class_conditional:
             resuming.check_same_classes(corpus.source.class_names, blueprint.pipeline.class_names)
         pipeline, network = blueprint.pipeline, earlier["settings"]["network"]
@@ -213,6 +219,9 @@ def _set_up(
         read_note(pipeline.unet, "training") if earlier else facts.starting_facts(config, settings, corpus, pipeline)
     )
     write_note(pipeline.unet, "training", facts.current_facts(before, settings, corpus, device))
+    resized = usual_size(corpus.source)[0] != corpus.pictures.size
+    converted = bool(config.channels or blueprint.channels) if not earlier else pipeline.encoding.converted
+    Encoding(corpus.pictures.ranges, settings.preserve_input_precision, resized, converted).record(pipeline.unet)
     if settings.class_conditional:
         write_note(pipeline.unet, "no_class_trained", settings.label_dropout > 0)
     _announce(pipeline, corpus, settings, device)

@@ -24,6 +24,7 @@ class RunSettings(Recipe):
     image_column: str | None
     label_column: str | None
     center_crop: bool
+    value_range: str | tuple[float, float] | None
     preserve_input_precision: bool
     skip_damaged: bool
     dataloader_num_workers: int

@@ -1,0 +1,184 @@
+"""Pictures in files, archives and arrays, as one list in which each is named as if it were unpacked in place."""
+
+import json
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from ..images import tiff
+from ..images.decoding import sniff
+from ..images.raster import CHANNEL_COUNTS
+from .archives import MAX_BYTES_IN_MEMORY, Archive, reading
+from .folders import kind_of_file
+from .metadata import Record
+from .rows import Row
+from .splits import SPLIT_NAMES, split_by_name
+
+OPEN_ARRAYS = 16
+SIDECARS = ("cls", "txt", "json")  # WebDataset's fields beside a picture
+
+
+class Item(NamedTuple):
+    name: str  # its folders give its split and its class
+    row: Row
+    path: str  # the file on disk
+    record: Callable[[], Record] | None = None  # what its container says of it
+    field: str | None = None  # in a tar: all after the first dot
+
+
+@dataclass
+class Found:
+    items: list[Item] = field(default_factory=list)
+    metadata: list[tuple[str, Callable[[], bytes]]] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    # A mapped array holds its file open, and there may be more of them than a process may open.
+    load: Callable[[str, str], np.ndarray] = field(default_factory=lambda: lru_cache(OPEN_ARRAYS)(_load))
+
+
+def find_pictures(root: Path, names: list[str], cache_dir: Path) -> Found:
+    found, base = Found(), os.path.join(root, "")
+    kinds = [kind_of_file(name) for name in names]
+    stems = {re.sub(r"[\W\d_]+", "", name.partition(".")[0]) for name, kind in zip(names, kinds) if kind == "container"}
+    for name, kind in zip(names, kinds):
+        path = base + name
+        if kind == "metadata":
+            found.metadata.append((name, Path(path).read_bytes))
+        elif kind == "container" and name.lower().endswith(".npy"):
+            _add_array(found, _folder_for(name, len(stems) > 1) + "0", path, path, path)
+        elif kind == "container" and name.lower().endswith(".npz"):
+            _add_arrays(found, name, Archive(path, cache_dir), len(stems) > 1)
+        elif kind == "container":
+            _add_archive(found, name, Archive(path, cache_dir), len(stems) > 1)
+        elif kind == "picture" or (kind == "other" and (detected := sniff(path))):
+            is_tiff = name.lower().endswith((".tif", ".tiff")) or (kind == "other" and detected == "TIFF")
+            _add_picture(found, Item(name, Row(path, partial(str, path)), path), is_tiff)
+        else:
+            found.passed_over.append(name)
+    return found
+
+
+def _folder_for(container: str, is_named: bool) -> str:
+    """`cats.zip` beside `dogs.zip` is a folder of that name; `0.tar` beside `1.tar` is not."""
+    folder, file = posixpath.split(container)
+    return posixpath.join(folder, file.partition(".")[0] if is_named else "", "")
+
+
+def _add_picture(found: Found, item: Item, is_tiff: bool) -> None:
+    pages: list[tiff.Page] = []
+    if is_tiff:
+        with suppress(Exception):  # decoding will name it
+            pages = tiff.list_pages(item.row.open())  # type: ignore[arg-type]
+    if len(pages) < 2:
+        found.items.append(item)
+    else:
+        found.items += [
+            item._replace(row=Row(f"{item.row.name}, page {page[0] + 1}", item.row.open, page)) for page in pages
+        ]
+
+
+def _add_archive(found: Found, name: str, archive: Archive, is_named: bool) -> None:
+    is_flat = not any("/" in member for member in archive.members if kind_of_file(member) != "junk")
+    folder = _folder_for(name, is_named and is_flat)
+    sidecars: dict[str, dict[str, str]] = defaultdict(dict)
+    for member in archive.members if archive.is_tar else ():
+        key, part = _key_and_field(member)
+        if part in SIDECARS:
+            sidecars[key][part] = member
+    for member in archive.members:
+        kind, shown, opener = kind_of_file(member), f"{member} in {archive.path}", partial(archive.open, member)
+        key, part = _key_and_field(member) if archive.is_tar else ("", "")
+        if kind == "metadata":
+            found.metadata.append((folder + member, partial(_read, opener)))
+        elif member.lower().endswith(".npy") and kind != "junk":
+            _add_array(found, folder + member, archive.unpack(member), shown, archive.path)
+        elif kind == "picture" or (kind == "other" and part not in SIDECARS and sniff(opener())):
+            is_tiff = member.lower().endswith((".tif", ".tiff"))
+            is_large = is_tiff and archive.size(member) > MAX_BYTES_IN_MEMORY // 32
+            row = Row(shown, partial(str, archive.unpack(member)) if is_large else opener)
+            record = partial(_sidecar_record, archive, sidecars[key]) if key in sidecars else None
+            _add_picture(found, Item(folder + member, row, archive.path, record, part or None), is_tiff)
+        elif part not in SIDECARS:
+            found.passed_over.append(f"{name}/{member}")
+
+
+def _read(opener: Callable[[], IO[bytes]]) -> bytes:
+    return opener().read()
+
+
+def _key_and_field(member: str) -> tuple[str, str]:
+    folder, _, file = member.rpartition("/")
+    stem, _, part = file.partition(".")
+    return f"{folder}/{stem}", part.lower()
+
+
+def _sidecar_record(archive: Archive, members: dict[str, str]) -> Record:
+    record: Record = {}
+    for part, member in members.items():
+        text = archive.open(member).read(2**20).decode(errors="replace")
+        with suppress(ValueError, TypeError):
+            record |= dict(json.loads(text)) if part == "json" else {part: text}
+    return record
+
+
+def _load(file: str, path: str) -> np.ndarray:
+    with reading(path):
+        return np.load(file, mmap_mode="r", allow_pickle=False)
+
+
+def _slice(found: Found, file: str, path: str, index: int) -> np.ndarray:
+    return found.load(file, path)[index]
+
+
+def _is_stack(array: np.ndarray) -> bool:
+    return array.ndim > 3 or (array.ndim == 3 and array.shape[2] not in CHANNEL_COUNTS)
+
+
+def _add_array(found: Found, name: str, file: str, shown: str, path: str, labels: np.ndarray | None = None) -> None:
+    """(H, W) and (H, W, C) are a picture; (N, H, W), (N, H, W, C) and (N, C, H, W) are a stack."""
+    array = _load(file, path)
+    if array.ndim < 2 or array.shape[1] == 1 == array.ndim - 1:
+        found.passed_over.append(shown)
+    elif not _is_stack(array):
+        found.items.append(Item(name, Row(shown, partial(_load, file, path)), path))
+    else:
+        for index in range(len(array)):
+            record: Any = None if labels is None else partial(dict, label=labels[index].item())
+            found.items.append(
+                Item(name, Row(f"{shown}[{index}]", partial(_slice, found, file, path, index)), path, record)
+            )
+
+
+def _add_arrays(found: Found, name: str, archive: Archive, is_named: bool) -> None:
+    """An .npz file. Keys such as `x_train` and `x_test` are splits, and a lone list of a stack's length its labels."""
+    files, arrays = {member: archive.unpack(member) for member in archive.members}, {}
+    for member, file in files.items():
+        with suppress(InputError):  # Python objects, which only a pickle holds
+            arrays[member] = _load(file, archive.path)
+    lists = {member: array for member, array in arrays.items() if array.ndim and array.size == len(array)}
+    stacks = [member for member, array in arrays.items() if member not in lists and array.ndim > 2]
+    pictures = stacks or [member for member, array in arrays.items() if member not in lists and array.ndim]
+    used = set(pictures)
+    splits = split_by_name(pictures) if pictures else {}
+    for split, members in splits.items():
+        for member in members:
+            words = SPLIT_NAMES.intersection(re.split(r"[^a-z]+", member.lower()))
+            fitting = [
+                key
+                for key, array in lists.items()
+                if len(array) == len(arrays[member]) and all(word in key.lower() for word in words)
+            ]
+            labels = lists[fitting[0]].reshape(-1) if len(fitting) == 1 else None
+            used.update(fitting if labels is not None else ())
+            folder = _folder_for(name, is_named) + (f"{split}/" if len(splits) > 1 else "")
+            _add_array(found, folder + member, files[member], f"{member} in {archive.path}", archive.path, labels)
+    found.passed_over += [f"{name}/{member}" for member in files if member not in used]

@@ -1,0 +1,122 @@
+"""Undecoded pictures, whatever holds them, and `Source`: the rows of one split with their classes."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+
+from ..images.decoding import Source as Readable
+from ..images.tiff import Page
+
+
+class Row(NamedTuple):
+    name: str  # what to call it in a message
+    open: Callable[[], Readable]
+    page: Page | None = None
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
+
+    def select(self, indices: np.ndarray) -> "Rows": ...
+
+    def files(self) -> Iterable[str]:
+        """Those that the rows are read from."""
+
+    def identity(self) -> str:
+        """Which rows of those files these are."""
+
+
+@dataclass(frozen=True)
+class FileRows:
+    rows: Sequence[Row]
+    paths: Sequence[str]  # of each row's file or archive
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def select(self, indices: np.ndarray) -> "FileRows":
+        return FileRows([self.rows[index] for index in indices], [self.paths[index] for index in indices])
+
+    def files(self) -> Iterable[str]:
+        return dict.fromkeys(self.paths)
+
+    def identity(self) -> str:
+        return "\0".join(row.name for row in self.rows)
+
+
+def stamp_files(paths: Iterable[str], more: str = "") -> str:
+    """Changes whenever one of the files is written or replaced, even if its size and date are kept."""
+    digest = xxhash.xxh3_128(os.fsencode(more))
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except OSError:  # decoding will name it
+            continue
+        digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"))
+    return digest.hexdigest()
+
+
+def number_labels(values: Iterable[str | None], names: list[str]) -> np.ndarray:
+    index = {name: number for number, name in enumerate(names)}
+    return np.array([-1 if value is None else index.get(value, -1) for value in values], dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # for messages: a Hub id, or the last part of a path, which is never published
+    location: str
+    split: str
+    rows: Rows
+    labels: np.ndarray  # indices into class_names; -1 for none
+    class_names: list[str]
+    hub_id: str | None = None
+    open_held_out: "Callable[[], Source] | None" = None
+    passed_over: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def held_out(self) -> "Source | None":
+        """A validation or test split. It is downloaded only when this is asked for."""
+        source = self.open_held_out() if self.open_held_out else None
+        return source if source and len(source) else None
+
+    def spread(self, count: int) -> "Source":
+        """At most `count` rows, evenly spaced, because data is often sorted by class."""
+        return self._select(np.unique(np.linspace(0, len(self) - 1, count).astype(int)), f"spread {count}")
+
+    def head(self, count: int) -> "Source":
+        """The first `count` rows, unless the data is sorted by class and they would not stand for it."""
+        if count >= len(self):
+            return self
+        is_sorted = self.labels[0] != self.labels[-1] and (np.diff(self.labels) >= 0).all()
+        return self.spread(count) if is_sorted else self._select(np.arange(count), f"head {count}")
+
+    def with_classes(self, names: list[str]) -> "Source":
+        """With its labels counted among another split's classes."""
+        if names == self.class_names:
+            return self
+        return replace(self, labels=number_labels([*self.class_names, None], names)[self.labels], class_names=names)
+
+    def _select(self, picked: np.ndarray, name: str) -> "Source":
+        rows = self.rows.select(picked)
+        return replace(self, rows=rows, labels=self.labels[picked], location=f"{self.location}:{name}")
+
+    def files(self) -> Iterable[str]:
+        return self.rows.files()
+
+    def stamp(self) -> str:
+        """Changes whenever a file behind the rows does."""
+        return stamp_files(self.files(), self.rows.identity())

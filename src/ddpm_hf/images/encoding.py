@@ -1,0 +1,75 @@
+"""How a model's training read its pictures, so that its inputs are read and its samples written alike."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from ..notes import read_note, write_note
+from .ranges import PLAIN, Ranges, range_of
+
+# Releases that recorded nothing read every deep integer as 16 bits.
+_EARLIER_RANGES: Ranges = {PLAIN: (0, 255), "uint12": (0, 65535), "integer": (0, 65535), "float": (0, 1)}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    ranges: Ranges = field(default_factory=dict)
+    deep: bool = False  # trained with --preserve_input_precision
+    resized: bool = False
+    converted: bool = False  # trained with --channels
+
+    @classmethod
+    def of(cls, unet: Any) -> Self:
+        if note := read_note(unet, "pictures"):
+            ranges = {kind: (float(low), float(high)) for kind, (low, high) in note["ranges"].items()}
+            return cls(ranges, note["deep"], note["resized"], note["converted"])
+        return cls(_EARLIER_RANGES, resized=True, converted=True) if read_note(unet, "training") else cls()
+
+    def record(self, unet: Any) -> None:
+        write_note(unet, "pictures", asdict(self))
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether samples have more than 8 bits."""
+        return self.deep and bool(self.ranges.keys() - {PLAIN})
+
+    @property
+    def _own(self) -> tuple[str, float, float]:
+        """The kind and range of the data's numbers. Several kinds of deep data have no one range, and get 16 bits."""
+        kinds = sorted(self.ranges.keys() - {PLAIN}) or [PLAIN]
+        return (kinds[0], *range_of(kinds[0], self.ranges)) if len(kinds) == 1 else ("integer", 0, 65535)
+
+    def to_values(self, unit: np.ndarray) -> np.ndarray:
+        """Samples in [0, 1] as the data's own numbers."""
+        kind, low, high = self._own
+        values = low + unit.astype(np.float64) * (high - low)
+        if kind == "float":
+            return values.astype(np.float32)
+        if kind == PLAIN and 0 <= low <= high <= 255:
+            return values.round().astype(np.uint8)
+        return values.round().astype(np.uint16 if 0 <= low <= high < 2**16 else np.int32 if high < 2**31 else np.uint32)
+
+    def to_picture(self, values: np.ndarray) -> Image.Image:
+        """One result of `to_values`, in 8 bits to look at."""
+        _, low, high = self._own
+        levels = ((values - np.float64(low)) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
+        return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+
+
+def suffix_for(values: np.ndarray) -> str:
+    """PNG where every reader keeps all of it."""
+    return ".png" if values.dtype == np.uint8 or (values.dtype == np.uint16 and values.shape[-1] == 1) else ".tif"
+
+
+def save_values(values: np.ndarray, path: Path) -> None:
+    """(H, W, C), in the format of `suffix_for`."""
+    values = values[..., 0] if values.shape[2] == 1 else values
+    if path.suffix == ".png":
+        Image.fromarray(values).save(path)
+    else:
+        import tifffile
+
+        tifffile.imwrite(path, values, photometric="rgb" if values.ndim == 3 else "minisblack")
