@@ -9,7 +9,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from loopback_hub import TOKEN
-from support import WEIGHTS, cli, contents, make_pipeline, quick_config, quick_flags, refusal, seeded
+from support import WEIGHTS, at_step, cli, contents, make_pipeline, quick_config, quick_flags, refusal, seeded
 
 from ddpm_hf import InputError, load_pipeline, push, train
 from ddpm_hf.hub.card_text import CardText
@@ -185,3 +185,21 @@ def test_nothing_is_created_or_trained_until_a_push_is_known_to_work(hub, pictur
     hub.files["them/model"], hub.private["them/model"] = {}, False
     hub.read_only.add("them/model")
     assert "may only read" in refused(hub_model_id="them/model") and not (tmp_path / "run").exists()
+
+
+def test_tuning_again_takes_the_sources_new_words_unless_the_copy_has_its_own(run, tmp_path):
+    words, copy = (
+        ["tune", run, "--output_dir", tmp_path / "tuned", "--overwrite_output_dir", *QUICK_TUNE],
+        tmp_path / "tuned/README.md",
+    )
+    cli(*words)
+    for card, text in ((run / "README.md", "From the source."), (copy, "From the copy.")):
+        card.write_text(f"{card.read_text()}{text}\n")
+        cli(*words)
+        assert text in copy.read_text()
+
+
+def test_a_hub_that_goes_away_during_the_run_gets_the_command_to_retry(hub, pictures, tmp_path, capsys, monkeypatch):
+    at_step(monkeypatch, 2, lambda: hub.read_only.add("me/run"))
+    message = refusal(capsys, "train", *quick_flags(pictures, tmp_path / "run", push_to_hub=True))
+    assert "retry with `ddpm-hf push" in message and "may only read" in message

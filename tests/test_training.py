@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from support import WEIGHTS, cli, make_pipeline, quick_config, quick_flags, refusal, seeded, whole_state, write_pictures
 
 from ddpm_hf import DDPMPipeline, InputError, create_unet, train
+from ddpm_hf.execution import Graph
 from ddpm_hf.training import learner, muon
 from ddpm_hf.training.schedules import EmaSchedule, RateSchedule
 
@@ -32,9 +33,9 @@ def test_learns_a_picture_and_logs_it(tmp_path):
     from PIL import Image
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    for split in ("train", "test"):
+    for split, red in (("train", 230), ("test", 231)):
         (tmp_path / "data" / split).mkdir(parents=True)
-        Image.new("RGB", (8, 8), (230, 40, 120)).save(tmp_path / "data" / split / "only.png")
+        Image.new("RGB", (8, 8), (red, 40, 120)).save(tmp_path / "data" / split / "only.png")
     result = train(quick_config(tmp_path / "data", tmp_path / "run", max_train_steps=100, logger="tensorboard"))
     colour = DDPMPipeline.from_pretrained(tmp_path / "run")(4, seeded(), 10, "np").images.mean((0, 1, 2)) * 255
     assert colour.tolist() == pytest.approx([230, 40, 120], abs=15)
@@ -70,6 +71,21 @@ def test_paper_recipe_is_a_plain_loop_with_the_papers_numbers(pictures, tmp_path
     for name, value in unet.state_dict().items():
         assert (state[f"weights/{name}"] - value).abs().mean() < 2e-6, name
         assert (state[name] - average[name] / (1 - 0.9999**6)).abs().mean() < 2e-6, name
+
+
+def test_the_step_that_cuda_records_is_the_plain_step(pictures, tmp_path, monkeypatch):
+    """Its flat gradients and its tensors for rates and timesteps, without the recording."""
+    options = {"mixed_precision": "no", "class_conditional": True, "gradient_accumulation_steps": 2}
+    options |= {"adam_epsilon": 1e-3, "adam_weight_decay": 0.1}
+    train(quick_config(pictures, tmp_path / "plain", **options))
+    calls = []
+    monkeypatch.setattr(learner, "can_record", lambda network, settings: True)
+    monkeypatch.setattr(Graph, "run", lambda self, function, *inputs: calls.append(self) or function(*inputs))
+    train(quick_config(pictures, tmp_path / "recorded", **options))
+    assert len(calls) == 6 * 3 and len(set(calls)) == 2
+    torch.testing.assert_close(
+        whole_state(tmp_path / "recorded", 6), whole_state(tmp_path / "plain", 6), atol=1e-4, rtol=1e-3
+    )
 
 
 def test_paper_recipes_defaults(pictures, tmp_path):

@@ -1,6 +1,9 @@
 """Draw one of the paper's figures."""
 
 import argparse
+import shutil
+import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +36,21 @@ def run(args: argparse.Namespace) -> Report:
         raise InputError(f"--output must end in .png, .jpg or .webp; got {output}")
     if len(args.image) != KINDS[args.kind]:
         raise InputError(f"{args.kind} takes {KINDS[args.kind]} pictures with --image; got {len(args.image)}")
-    from ..runs.output_folder import OutputFolder
+    from ..runs.pictures import SheetFolder
 
-    with OutputFolder(output.parent, "sheets") as folder, folder.staging() as staging:
-        folder.protect(args.image)
-        if any(folder.is_input(file.name) for file in files):
-            raise InputError(f"{output} would replace the picture that it is made from; choose another --output")
-        if not args.overwrite and (taken := [str(file) for file in files if folder.exists(file.name)]):
-            raise InputError(f"{' and '.join(taken)} would be replaced; choose another --output or pass --overwrite")
+    folder = SheetFolder(output.parent)
+    folder.protect(args.image)
+    if any(folder.is_input(file.name) for file in files):
+        raise InputError(f"{output} would replace the picture that it is made from; choose another --output")
+    if not args.overwrite and (taken := [str(file) for file in files if folder.exists(file.name)]):
+        raise InputError(f"{' and '.join(taken)} would be replaced; choose another --output or pass --overwrite")
+    with tempfile.TemporaryDirectory() as drawn:
         is_plot = args.kind in ("loss", "rate-distortion")
-        (_plot(args) if is_plot else _sheet(args, staging / files[-1].name)).save(staging / output.name)
-        folder.commit(staging)
+        picture = _plot(args) if is_plot else _sheet(args, Path(drawn, files[-1].name))
+        picture.save(Path(drawn, output.name))
+        with folder:
+            for file in files:
+                folder.write(file.name, partial(shutil.copyfile, Path(drawn, file.name)))
     return Report({"files": list(map(str, files))}, [f"Wrote {file}" for file in files])
 
 

@@ -92,7 +92,8 @@ def pick_column(columns: Collection[str], role: str, asked: str | None, candidat
     for column in (column for same in (str, str.lower) for column in columns if asked and same(column) == same(asked)):
         return column
     problem = f"there is no column {asked!r}" if asked else f"found {len(candidates)} {role} columns"
-    raise InputError(f"{problem}; choose one of {', '.join(columns)} with --{role}_column")
+    way_out = f"choose one of {', '.join(columns)} with --{role}_column" if columns else "the table has no others"
+    raise InputError(f"{problem}; {way_out}")
 
 
 def pick_labels(records: list[Record], asked: str | None, needed: bool) -> list[str | None] | None:

@@ -117,10 +117,15 @@ def card_of_copy(origin: Origin, model: SavedModel, repo_id: str | None) -> Card
 
 
 def export_copy(pipeline: DDPMPipeline, origin: Origin, folder: ModelFolder, is_same_model: bool) -> None:
-    """Export a pipeline that was loaded from `origin`, with the card, licence and samples that it had there."""
+    """Export a pipeline that was loaded from `origin`, with the card, licence and samples that it had there.
+
+    If `folder` holds this model already, and its card is the origin's or has edits of its own, that card stays.
+    """
+    is_in_place = origin.described is not None and origin.described.folder.resolve() == folder.root.resolve()
+    is_edited = folder.card_name is not None and folder.standing(folder.card_name) != "ours"
     export(
         folder,
         lambda staging: save_copy(pipeline, origin, staging),
-        continues=is_same_model,
+        continues=is_same_model and (is_in_place or is_edited),
         new_card=lambda staging: card_of_copy(origin, SavedModel.read(staging), None),
     )

@@ -103,7 +103,7 @@ class Repository:
             files = [sibling.rfilename for sibling in info.siblings or []]
             for name in {README, UNET_CONFIG, SCHEDULER_CONFIG}.intersection(files):
                 hf_hub_download(self.id, name, revision=info.sha, local_dir=folder, token=self.token)
-            card = CardText.read(Path(folder, README)) if README in files else None
+            card = _read_leniently(Path(folder, README)) if README in files else None
             model = SavedModel.read(Path(folder), parameters)
         return Contents(info.sha, files, model.with_samples() if SAMPLES in files else model, card)
 
@@ -131,6 +131,14 @@ class Repository:
             delete_patterns=[glob.escape(name) for name in stale] or None,
             parent_commit=there.revision,
         )
+
+
+def _read_leniently(path: Path) -> CardText:
+    """A card that does not parse is all someone's own words."""
+    try:
+        return CardText.read(path)
+    except InputError:
+        return CardText("", path.read_text("utf-8", "replace"))
 
 
 def _is_stale(name: str, staging: Path) -> bool:

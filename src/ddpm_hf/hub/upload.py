@@ -52,12 +52,19 @@ def push_to(repository: Repository, model: str | os.PathLike, allow_pickle: bool
         staging = Path(name)
         save_copy(pipeline, origin, staging)
         there = _prepare(repository, origin, staging, pipeline)
-        flags = ["--hub_private_repo"] * repository.private + ["--hub_overwrite"] * repository.overwrite
-        flags += ["--allow_pickle"] * allow_pickle
-        retry = shlex.join(["ddpm-hf", "push", str(model), "--hub_model_id", repository.id, *flags])
-        with repository.explained(RunError, f"The model is safe in {model}; retry with `{retry}`. The push failed"):
+        with repository.explained(RunError, failed_push(repository, model, allow_pickle)):
             repository.upload(staging, there)
     return repository.id
+
+
+def failed_push(repository: Repository, model: str | os.PathLike, allow_pickle: bool = False) -> str:
+    given = {
+        "--hub_private_repo": repository.private,
+        "--hub_overwrite": repository.overwrite,
+        "--allow_pickle": allow_pickle,
+    }
+    retry = shlex.join(["ddpm-hf", "push", str(model), "--hub_model_id", repository.id, *filter(given.get, given)])
+    return f"The model is safe in {model}; retry with `{retry}`. The push failed"
 
 
 def _prepare(repository: Repository, origin: Origin, staging: Path, pipeline: DDPMPipeline) -> Contents:

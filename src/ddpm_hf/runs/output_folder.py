@@ -27,12 +27,14 @@ class OutputFolder:
     it is none of the job's inputs. Jobs call `check_free` before they start; whatever is in the way all the same
     when a file lands is set aside.
 
-    Each `purpose` has its own list and lock, so samples can go into the folder of a live run.
+    Each `purpose` has its own list and lock, so samples can go into the folder of a live run. `patience` is how
+    many seconds to wait for that lock.
     """
 
-    def __init__(self, root: str | os.PathLike, purpose: str) -> None:
+    def __init__(self, root: str | os.PathLike, purpose: str, patience: float = 0) -> None:
         self.root = Path(root).expanduser()
         self._inputs: set[tuple[int, int]] = set()
+        self._patience = patience
         self.mutex = threading.RLock()  # checkpoints are written in the background
         self._home = self.root / BOOKKEEPING
         self._partial = self._home / f"{purpose}-partial"
@@ -47,7 +49,7 @@ class OutputFolder:
         self._made = [folder for folder in (self._home, *self._home.parents) if not folder.exists()]
         self._home.mkdir(parents=True, exist_ok=True)
         try:
-            self._lock.acquire(timeout=0)
+            self._lock.acquire(timeout=self._patience)
         except Timeout:
             raise InputError(f"{self.root} is in use by another run or command; wait, or write elsewhere") from None
         shutil.rmtree(self._partial, ignore_errors=True)

@@ -75,7 +75,14 @@ def _save(picture: Any, folder: Path, number: int) -> str:
     return name
 
 
+class SheetFolder(OutputFolder):
+    """Single pictures. Its lock is held only while one is written, so commands in one folder can wait their turn."""
+
+    def __init__(self, root: str | os.PathLike) -> None:
+        super().__init__(root, "sheets", patience=60)
+
+
 def write_sheet(picture: Image.Image, folder: str | os.PathLike, name: str) -> Path:
     """In place of our last one of that name; beside a file that is someone else's."""
-    with OutputFolder(folder, "sheets") as output:
+    with SheetFolder(folder) as output:
         return output.write(output.free_name(name), picture.save)

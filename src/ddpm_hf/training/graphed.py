@@ -7,12 +7,18 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from ..execution import Graph
+from ..execution import Graph, TrainableUNet
 from ..transfer import send
 from .optimizers import Updater
+from .settings import RunSettings
 
 # Gradients start at multiples of this many values, so that PyTorch's list kernels can use wide loads.
 ALIGNMENT = 4
+
+
+def can_record(network: TrainableUNet, settings: RunSettings) -> bool:
+    """Recomputing activations saves and restores the generator's state, which a graph cannot record."""
+    return network.fused and not settings.gradient_checkpointing
 
 
 class GraphedStep:

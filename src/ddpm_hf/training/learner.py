@@ -17,7 +17,7 @@ from ..pipeline import DDPMPipeline
 from ..seeds import Purpose, addressed_generator, addressed_seed
 from ..transfer import send
 from .corpus import Corpus
-from .graphed import GraphedStep
+from .graphed import GraphedStep, can_record
 from .optimizers import Updater
 from .schedules import EmaSchedule, RateSchedule
 from .settings import RunSettings
@@ -57,8 +57,7 @@ class Learner:
             unet.enable_gradient_checkpointing()
         trainable = TrainableUNet(unet, dtype, settings.compile)
         self.updater = Updater(unet, lay_out(pipeline.unet, trainable.layout).eval(), settings, dtype)
-        # Recomputing saves and restores the generator's state, which a graph cannot record.
-        is_graphed = trainable.fused and not settings.gradient_checkpointing
+        is_graphed = can_record(trainable, settings)
         self.graphed = GraphedStep(self.updater, accelerator.num_processes) if is_graphed else None
         self.model = trainable if is_graphed else accelerator.prepare(trainable)
         self.forward = torch.compile(self.model, dynamic=False) if settings.compile else self.model
@@ -75,16 +74,11 @@ class Learner:
         Each pass of each process fills one slot of the step, and its draws follow from the slot alone, so
         two processes do what two accumulated passes do.
         """
-        size, passes, seed = (
-            self.settings.train_batch_size,
-            self.settings.gradient_accumulation_steps,
-            self.settings.seed,
-        )
+        settings = self.settings
+        size, passes, seed = settings.train_batch_size, settings.gradient_accumulation_steps, settings.seed
         generator = addressed_generator(Purpose.TIMESTEPS, seed, step)
-        timesteps = self.objective.timesteps(self.settings.pictures_per_step, generator).view(
-            size, self.settings.passes
-        )
-        unlabelled = torch.rand(size, self.settings.passes, generator=generator) < self.settings.label_dropout
+        timesteps = self.objective.timesteps(settings.pictures_per_step, generator).view(size, settings.passes)
+        unlabelled = torch.rand(size, settings.passes, generator=generator) < settings.label_dropout
         total = torch.zeros((), device=self.device)
         for index in range(passes):
             slot = index * self.accelerator.num_processes + self.accelerator.process_index

@@ -65,23 +65,24 @@ def check_same_model(config: TrainConfig, pipeline: DDPMPipeline, earlier: dict[
             raise InputError(f"cannot resume: {name} is {now}, but the checkpoint has {before}")
 
 
-def reads_differently(pipeline: DDPMPipeline, corpus: Corpus) -> bool:
-    """Releases that recorded no encoding rounded deep colours down, and kept what lay under transparent pixels."""
+def check_same_data(corpus: Corpus, pipeline: DDPMPipeline, before: dict[str, Any]) -> None:
+    now = describe_data(corpus, before["labels"] is not None)
+    # Releases that recorded no encoding rounded deep colours down, and kept what lay under transparent pixels.
     is_special = corpus.pictures.channels == 4 or bool(corpus.pictures.ranges.keys() - {PLAIN})
-    return is_special and read_note(pipeline.unet, "pictures") is None
-
-
-def check_same_data(now: dict[str, Any], before: dict[str, Any], reads_differently: bool) -> None:
-    if now != before | ({"content": now["content"]} if reads_differently else {}):
+    if is_special and read_note(pipeline.unet, "pictures") is None:
+        now["content"] = before["content"]
+    if now != before:
         sizes = [f"{data['pictures']} pictures of {'x'.join(map(str, data['shape']))}" for data in (now, before)]
         detail = f"{sizes[0]}, not {sizes[1]}" if sizes[0] != sizes[1] else "its pictures, labels or cropping differ"
         raise InputError(
             f"cannot resume on other data ({detail}). To train this model on it, start a new --output_dir "
             "with --pretrained_model_name_or_path"
         )
+    if before["labels"] is not None:
+        _check_same_classes(corpus.source.class_names, pipeline.class_names)
 
 
-def check_same_classes(now: list[str], before: list[str]) -> None:
+def _check_same_classes(now: list[str], before: list[str]) -> None:
     for new, old in zip(map(same_spelling, now), map(same_spelling, before)):
         if new != old:
             raise InputError(
