@@ -21,20 +21,24 @@ NETWORK = {
 
 
 @pytest.mark.parametrize("where", ["folder", "hub"])
-@pytest.mark.parametrize("form", ["fp16", "bin"])
+@pytest.mark.parametrize("form", ["fp16", "bin", "flat bin"])
 def test_other_forms_of_the_weights(form, where, hub, pipe, tmp_path):
     pipe.unet.half().float()
     stock = diffusers.DDPMPipeline(pipe.unet, diffusers.DDPMScheduler.from_config(pipe.scheduler.config))
     stock.save_pretrained(tmp_path / "model", variant="fp16" if form == "fp16" else None)
-    if form == "bin":
+    if form != "fp16":
         torch.save(load_file(tmp_path / "model" / WEIGHTS), (tmp_path / "model" / WEIGHTS).with_suffix(".bin"))
         (tmp_path / "model" / WEIGHTS).unlink()
+    if form == "flat bin":  # as in the google/ddpm-* repositories
+        for part in ("unet", "scheduler"):
+            shutil.copytree(tmp_path / "model" / part, tmp_path / "model", dirs_exist_ok=True)
+            shutil.rmtree(tmp_path / "model" / part)
     hub.files["them/model"], hub.private["them/model"] = contents(tmp_path / "model"), False
     model = tmp_path / "model" if where == "folder" else "them/model"
-    if form == "bin":
+    if form != "fp16":
         with pytest.raises(InputError, match="--allow_pickle"):
             load_pipeline(model, tmp_path / "cache")
-    loaded = load_pipeline(model, tmp_path / "cache", "cpu", allow_pickle=form == "bin")
+    loaded = load_pipeline(model, tmp_path / "cache", "cpu", allow_pickle=form != "fp16")
     torch.testing.assert_close(loaded.unet.state_dict(), pipe.unet.state_dict(), rtol=0, atol=0)
 
 

@@ -12,6 +12,7 @@ from loopback_hub import TOKEN
 from support import WEIGHTS, at_step, cli, contents, make_pipeline, quick_config, quick_flags, refusal, seeded
 
 from ddpm_hf import InputError, load_pipeline, push, train
+from ddpm_hf.hub.card import SavedModel, render_card
 from ddpm_hf.hub.card_text import CardText
 from ddpm_hf.notes import write_note
 
@@ -203,3 +204,13 @@ def test_a_hub_that_goes_away_during_the_run_gets_the_command_to_retry(hub, pict
     at_step(monkeypatch, 2, lambda: hub.read_only.add("me/run"))
     message = refusal(capsys, "train", *quick_flags(pictures, tmp_path / "run", push_to_hub=True))
     assert "retry with `ddpm-hf push" in message and "may only read" in message
+
+
+def test_a_released_conditional_card_gets_a_snippet_that_works(hub, tmp_path):
+    make_pipeline(["1", "2"]).save_pretrained(tmp_path / "model")
+    earlier = str(render_card(SavedModel.read(tmp_path / "model"), before_loop=True))
+    assert "class_labels=0" in earlier and "0 1, 1 2" in earlier
+    (tmp_path / "model/README.md").write_text(earlier)
+    push(tmp_path / "model", "me/model")
+    expected = render_card(SavedModel.read(tmp_path / "model").with_samples(), "me/model")
+    assert hub.files["me/model"]["README.md"].decode() == str(expected)

@@ -208,7 +208,7 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
     row_bytes = layout.row_type.itemsize
     if len(source) * row_bytes > shutil.disk_usage(folder).free:
         raise InputError(
-            f"the decoded pictures need {len(source) * row_bytes / 1e9:.1f} GB, more than is free in "
+            f"the decoded pictures need {math.ceil(len(source) * row_bytes / 1e6):,} MB, more than is free in "
             f"{folder.parent}; lower --resolution or choose another --cache_dir"
         )
     threads = config.dataloader_num_workers or min(MAX_THREADS, os.cpu_count() or 1)

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 TASK = "unconditional-image-generation"
 UNTITLED = "Diffusion model"
 COLOURS = {1: "grey", 3: "colour", 4: "colour and alpha"}
+_PREDICTS_MEAN, _IS_CONDITIONAL = "it predicts the posterior mean", "it is class-conditional"
 _SNIPPET = re.compile(r'(?m)^(pipe = \w+\.from_pretrained\()"([\w./-]+)"\)')
 LICENCE_KEYS = ("license", "license_name", "license_link")
 
@@ -75,7 +76,10 @@ class SavedModel:
         return self.note("training") or {}
 
 
-def render_card(model: SavedModel, repo_id: str | None = None, title: str | None = None) -> CardText:
+def render_card(
+    model: SavedModel, repo_id: str | None = None, title: str | None = None, before_loop: bool = False
+) -> CardText:
+    """`before_loop` gives a conditional model's card as it was before it had a loop for stock diffusers."""
     training = model.training
     classes = [str(name) for name in model.note("class_names") or range(model.unet.get("num_class_embeds") or 0)]
     metadata = {
@@ -98,8 +102,10 @@ def render_card(model: SavedModel, repo_id: str | None = None, title: str | None
         colours=COLOURS.get(model.unet.get("in_channels", 3), f"{model.unet.get('in_channels')}-channel"),
         has_samples=model.has_samples,
         classes=classes,
-        has_positions=has_positions(classes),
-        needs_plugin=model.scheduler.get("prediction_type") == "mu",
+        has_positions=before_loop or has_positions(classes),
+        needs_plugin=_PREDICTS_MEAN
+        if model.scheduler.get("prediction_type") == "mu"
+        else before_loop and _IS_CONDITIONAL,
         parameters=model.parameters,
         scheduler=model.scheduler,
         timesteps=int(model.scheduler.get("num_train_timesteps", 1000)),
@@ -127,7 +133,9 @@ def as_generated(card: CardText, model: SavedModel) -> CardText | None:
     # Earlier releases, whose runs have no id, took the title from the folder.
     name = model.folder.resolve().name
     is_named_locally = "run" not in model.training and f"# {as_text(name)}" in card.body.split("\n")
-    generated = render_card(model, address_of(card), name if is_named_locally else None)
+    generated = render_card(
+        model, address_of(card), name if is_named_locally else None, f"because {_IS_CONDITIONAL}." in card.body
+    )
     shared = set(card.body.split("\n")).intersection(generated.body.split("\n"))
     return generated if any(len(line.split()) > 5 for line in shared) else None
 

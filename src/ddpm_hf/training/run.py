@@ -92,7 +92,7 @@ def train(config: TrainConfig) -> TrainResult:
 
 
 def _repository(config: TrainConfig, state: PartialState) -> Repository | None:
-    """For the first process. So far only the token is checked: nothing is created until the data is known to be good."""
+    """For the first process. Only the token is checked: nothing is created until the data is known to be good."""
     if not config.push_to_hub:
         return None
     on_main(state, lambda: bool(find_token(config.hub_token)))  # so that all processes stop if there is none
