@@ -231,6 +231,10 @@ class TestReleasedRuns:
         lost = {name for name, content in before.items() if content not in contents(run).values()}
         assert lost and all(name.startswith("checkpoint-") or name == WEIGHTS for name in lost) and steps_of(run) == 1
 
+    def test_one_that_went_back_is_not_its_abandoned_model(self, run):
+        (as_released(run) / "checkpoint-6").rename(run / "set-aside-1-checkpoint-6")
+        assert load_pipeline(run).unet.config["_ddpm_hf"]["training"]["steps"] == 3
+
     def test_a_stopped_one_is_its_newest_checkpoint(self, run):
         (as_released(run) / "model_index.json").unlink()
         assert load_pipeline(run).unet.config["_ddpm_hf"]["training"]["steps"] == 6

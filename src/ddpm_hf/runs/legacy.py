@@ -29,6 +29,13 @@ def exported_step(root: Path) -> int:
     return training.get("steps", -1)
 
 
+def current_step(root: Path) -> int:
+    """As `exported_step`, but -1 if the run has since gone back to an earlier checkpoint."""
+    step = exported_step(root)
+    is_abandoned = any(root.glob(f"{names.SET_ASIDE_PREFIX}*-checkpoint-{step}")) and step not in checkpoints(root)
+    return -1 if is_abandoned else step
+
+
 def card_name(root: Path) -> str | None:
     """A run wrote its card beside the README only where that was someone else's."""
     readme = root / names.README

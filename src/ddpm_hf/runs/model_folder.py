@@ -43,7 +43,7 @@ class ModelFolder(OutputFolder):
         is_mirrored = self.exists(INDEX) and self.list.path.exists() and self.standing(INDEX) != "presumed"
         if is_mirrored or not self.exists(RUN_MARKER):
             return self.root
-        return newest_whole(self.root, after=legacy.exported_step(self.root)) or self.root
+        return newest_whole(self.root, after=legacy.current_step(self.root)) or self.root
 
     @property
     def card_name(self) -> str | None:
