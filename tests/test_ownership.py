@@ -244,8 +244,8 @@ def test_a_list_cannot_reach_outside_its_folder(tmp_path):
     (tmp_path / "outside").write_text("mine")
     with OutputFolder(tmp_path / "out", "test") as folder:
         folder.write("inside", lambda path: path.write_text("mine"))
-    entry = json.loads(folder.list.path.read_text())
-    folder.list.path.write_text(
+    entry = json.loads(folder.file_list.path.read_text())
+    folder.file_list.path.write_text(
         "\n".join(json.dumps(entry | {"name": name}) for name in ("../outside", str(tmp_path / "outside")))
     )
     with OutputFolder(tmp_path / "out", "test") as folder:

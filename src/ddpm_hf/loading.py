@@ -12,7 +12,7 @@ from huggingface_hub import HfApi
 
 from .errors import InputError, first_line, is_out_of_memory
 from .execution import best_device
-from .images.decoding import HEAD_BYTES, what_it_is
+from .images.decoding import diagnose
 from .pipeline import DDPMPipeline
 from .runs.checkpoints import check_whole
 from .runs.model_folder import ModelFolder
@@ -115,9 +115,8 @@ def _weights_options(files: list[str], allow_pickle: bool) -> dict[str, Any]:
 
 def _check_files(folder: Path) -> None:
     for path in (*folder.glob("diffusion_pytorch_model*"), *folder.glob("unet/diffusion_pytorch_model*")):
-        with path.open("rb") as file:
-            if why := what_it_is(file.read(HEAD_BYTES)):
-                raise InputError(f"{path.name}: {why}")
+        if why := diagnose(path):
+            raise InputError(f"{path.name}: {why}")
 
 
 def _check_weights(pipeline: DDPMPipeline) -> None:

@@ -54,11 +54,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     with forgiving_output():
         outcome = _run(args)
-    code, report = (outcome, None) if isinstance(outcome, int) else (0, outcome)
-    text = "" if report is None else (json.dumps(report.data) if args.json else "\n".join(report.lines)) + "\n"
-    is_printed = _finish(sys.stdout, text)
+    if isinstance(outcome, int):
+        _finish(sys.stdout, "")
+        _finish(sys.stderr, "")
+        return outcome
+    text = json.dumps(outcome.data) if args.json else "\n".join(outcome.lines)
+    is_printed = _finish(sys.stdout, f"{text}\n")
     _finish(sys.stderr, "" if is_printed else "ddpm-hf: cannot write the result to stdout\n")
-    return code if is_printed or report is None or report.is_on_disk else 1
+    return 0 if is_printed or outcome.is_on_disk else 1
 
 
 def _run(args: argparse.Namespace) -> Report | int:

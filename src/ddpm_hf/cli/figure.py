@@ -77,10 +77,8 @@ def _sheet(args: argparse.Namespace, gif: Path) -> Any:
 
     from ..loading import load_pipeline
 
-    pipeline, generator = (
-        load_pipeline(args.model, allow_pickle=args.allow_pickle),
-        torch.Generator().manual_seed(args.seed),
-    )
+    pipeline = load_pipeline(args.model, allow_pickle=args.allow_pickle)
+    generator = torch.Generator().manual_seed(args.seed)
     count, steps = args.num_images or 4, args.num_inference_steps
     if args.kind == "forward":
         return pipeline.forward_process(args.image, generator=generator)

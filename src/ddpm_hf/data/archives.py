@@ -16,16 +16,16 @@ import xxhash
 from filelock import FileLock
 
 from ..errors import InputError, first_line
-from ..images.decoding import HEAD_BYTES, what_it_is
+from ..images.decoding import diagnose
 from ..storage import new_cache_folder
-from .folders import TAR_SUFFIXES
+from .folders import TAR_SUFFIXES, TIFF_SUFFIXES
 from .rows import stamp_files
 
 MAX_MEMBERS = 2_000_000
 MAX_MEMBER_BYTES, MAX_STACK_BYTES, MAX_TOTAL_BYTES = 2 * 10**9, 100 * 10**9, 2 * 10**12
 # Larger members are streamed, so that what is no picture is refused from its first bytes.
 MAX_BYTES_IN_MEMORY = 2**25
-STACK_SUFFIXES = (".npy", ".tif", ".tiff")
+STACK_SUFFIXES = (".npy", *TIFF_SUFFIXES)
 
 
 @contextmanager
@@ -36,8 +36,7 @@ def reading(path: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # zipfile, tarfile, NumPy, Arrow and the compressors each raise their own
-        with open(path, "rb") as file:
-            cause = what_it_is(file.read(HEAD_BYTES)) or first_line(error.__cause__ or error)
+        cause = diagnose(path) or first_line(error.__cause__ or error)
         raise InputError(f"cannot read {path}: {cause}") from error
 
 

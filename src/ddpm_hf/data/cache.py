@@ -4,11 +4,10 @@ import json
 import math
 import os
 import shutil
-import statistics
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..errors import InputError, first_line, is_out_of_memory
-from ..images import from_pixels, read_pixels, upright_size
+from ..images import from_pixels, read_pixels
 from ..images.ranges import EVERY_KIND, Ranges, Survey, declared_range, range_of
 from ..storage import cache_root, new_cache_folder
 from .config import DataConfig
@@ -29,7 +28,6 @@ from .rows import Row, Source
 
 CACHE_VERSION = 2
 MAX_KEPT_SIDE, DEFAULT_SIDE = 256, 64
-SURVEYED, USUAL_SHARE = 256, 0.9
 RANDOM_CROP_ASPECT = 2.0  # how much longer than the crop a stored picture may be
 MAX_THREADS, ROWS_PER_TASK = 8, 8
 
@@ -56,7 +54,7 @@ class Pictures:
     def shape(self) -> tuple[int, int, int]:
         return self.channels, *self.size
 
-    @property
+    @cached_property
     def distinct(self) -> np.ndarray:
         """The first of each set of exact duplicates, in order."""
         return np.sort(np.unique(self.hashes, return_index=True)[1])
@@ -81,29 +79,17 @@ class Pictures:
         return from_pixels(self.pixels(indices))
 
 
-def usual_size(source: Source) -> tuple[tuple[int, int] | None, int]:
-    """From a sample of headers: the size that nearly all pictures share, if any, and the median short side."""
-    sizes = []
-    for row in source.spread(SURVEYED).rows:
-        with suppress(Exception):  # decoding reports the damaged
-            sizes.append(upright_size(row.open(), row.page))
-    if not sizes:
-        return None, DEFAULT_SIDE
-    size, count = Counter(sizes).most_common(1)[0]
-    return size if count >= USUAL_SHARE * len(sizes) else None, statistics.median_low(map(min, sizes))
-
-
 def choose_size(source: Source, config: DataConfig, multiple: int = 4) -> tuple[int, int]:
     """The size that was asked for, or one whose sides are multiples of `multiple`, as the network needs."""
     if config.size:
         return config.size
-    size, short_side = usual_size(source)
+    size = source.usual_size
     if size and max(size) <= MAX_KEPT_SIDE:
         is_usable = not any(side % multiple for side in size)
         # If it must be cut anyway, a multiple of 8 lets a network for large pictures have one more level.
         step = multiple if is_usable or min(size) < DEFAULT_SIDE else max(8, multiple)
     else:
-        size, step = (min(DEFAULT_SIDE, short_side),) * 2, max(8, multiple)
+        size, step = (min(DEFAULT_SIDE, source.short_side or DEFAULT_SIDE),) * 2, max(8, multiple)
     height, width = (max(step, side // step * step) for side in size)
     return height, width
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..choices import CHANNEL_COUNTS
 from ..errors import InputError, check_range
 from ..options import check_options, option
 
@@ -24,7 +25,7 @@ class DataConfig:
         None, "SIDE or HEIGHTxWIDTH (default: the pictures' own size up to 256, otherwise at most 64)"
     )
     channels: int | None = option(
-        None, "1 is grey, 3 colour, 4 keeps alpha (default: grey if every picture is)", choices=(1, 3, 4)
+        None, "1 is grey, 3 colour, 4 keeps alpha (default: grey if every picture is)", choices=CHANNEL_COUNTS
     )
     center_crop: bool | None = option(True, "crop about the centre; otherwise at random, each time a picture is used")
     value_range: str | tuple[float, float] | None = option(

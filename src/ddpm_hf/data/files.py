@@ -14,15 +14,15 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from ..choices import CHANNEL_COUNTS
 from ..errors import InputError
 from ..images import tiff
 from ..images.decoding import sniff
-from ..images.raster import CHANNEL_COUNTS
 from .archives import MAX_BYTES_IN_MEMORY, Archive, reading
-from .folders import kind_of_file
+from .folders import TIFF_SUFFIXES, kind_of_file
 from .metadata import Record
 from .rows import Row
-from .splits import SPLIT_NAMES, split_by_name
+from .splits import split_by_name, split_words
 
 OPEN_ARRAYS = 16
 SIDECARS = ("cls", "txt", "json")  # WebDataset's fields beside a picture
@@ -60,7 +60,7 @@ def find_pictures(root: Path, names: list[str], cache_dir: Path) -> Found:
         elif kind == "container":
             _add_archive(found, name, Archive(path, cache_dir), len(stems) > 1)
         elif kind == "picture" or (kind == "other" and (detected := sniff(path))):
-            is_tiff = name.lower().endswith((".tif", ".tiff")) or (kind == "other" and detected == "TIFF")
+            is_tiff = name.lower().endswith(TIFF_SUFFIXES) or (kind == "other" and detected == "TIFF")
             _add_picture(found, Item(name, Row(path, partial(str, path)), path), is_tiff)
         else:
             found.passed_over.append(name)
@@ -102,7 +102,7 @@ def _add_archive(found: Found, name: str, archive: Archive, is_named: bool) -> N
         elif member.lower().endswith(".npy") and kind != "junk":
             _add_array(found, folder + member, archive.unpack(member), shown, archive.path)
         elif kind == "picture" or (kind == "other" and part not in SIDECARS and sniff(opener())):
-            is_tiff = member.lower().endswith((".tif", ".tiff"))
+            is_tiff = member.lower().endswith(TIFF_SUFFIXES)
             is_large = is_tiff and archive.size(member) > MAX_BYTES_IN_MEMORY // 32
             row = Row(shown, partial(str, archive.unpack(member)) if is_large else opener)
             record = partial(_sidecar_record, archive, sidecars[key]) if key in sidecars else None
@@ -171,7 +171,7 @@ def _add_arrays(found: Found, name: str, archive: Archive, is_named: bool) -> No
     splits = split_by_name(pictures) if pictures else {}
     for split, members in splits.items():
         for member in members:
-            words = SPLIT_NAMES.intersection(re.split(r"[^a-z]+", member.lower()))
+            words = split_words(member)
             fitting = [
                 key
                 for key, array in lists.items()

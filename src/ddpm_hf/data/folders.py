@@ -10,10 +10,11 @@ from ..errors import InputError
 from ..runs.names import BOOKKEEPING, INDEX, RUN_MARKER
 from ..runs.outputs import our_pictures
 
+TIFF_SUFFIXES = (".tif", ".tiff")
 # These claim to be pictures, so one that will not open is damaged. Any other file is judged by its content.
 PICTURE_SUFFIXES = (
     *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".jxl"),
-    *(".pbm", ".pgm", ".png", ".ppm", ".qoi", ".tga", ".tif", ".tiff", ".webp"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".qoi", ".tga", *TIFF_SUFFIXES, ".webp"),
 )
 TABLE_SUFFIXES = (".parquet", ".arrow")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import InputError, first_line
 from .config import DataConfig
-from .folders import CONTAINER_SUFFIXES, TABLE_SUFFIXES, Listing, kind_of_file, list_folder
+from .folders import CONTAINER_SUFFIXES, TABLE_SUFFIXES, TIFF_SUFFIXES, Listing, kind_of_file, list_folder
 
 DOWNLOAD_THREADS = 8
 
@@ -39,7 +39,7 @@ def find_place(config: DataConfig) -> Place:
     name = str(config.train_data_dir if config.dataset_name is None else config.dataset_name)
     path = Path(name)
     if path.is_file():
-        if kind_of_file(path.name) not in ("table", "container") and path.suffix.lower() not in (".tif", ".tiff"):
+        if kind_of_file(path.name) not in ("table", "container") and path.suffix.lower() not in TIFF_SUFFIXES:
             kinds = ", ".join((*TABLE_SUFFIXES, *CONTAINER_SUFFIXES))
             raise InputError(f"{name} is not a dataset file ({kinds}) or a TIFF stack; for pictures name a folder")
         folder = path.absolute().parent.resolve()

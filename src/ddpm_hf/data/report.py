@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..choices import GRID_PICTURES
 from ..images.ranges import describe_ranges
 from .cache import Pictures
 from .rows import Source
 
 KINDS = {1: "grey", 3: "RGB", 4: "RGBA"}
 MAX_LISTED = 10
-SHEET_PICTURES, SHEET_COLUMNS = 100, 10
+SHEET_COLUMNS = 10
 
 
 def class_counts(source: Source, pictures: Pictures) -> dict[str, int]:
@@ -44,8 +45,8 @@ def class_sheet(pictures: Pictures) -> tuple[np.ndarray, int | None]:
     order = np.argsort(pictures.labels, kind="stable")
     classes = np.split(order, np.unique(pictures.labels[order], return_index=True)[1][1:])
     if len(classes) == 1:
-        return order[:SHEET_PICTURES], None
-    if len(classes) > SHEET_PICTURES // 2:
+        return order[:GRID_PICTURES], None
+    if len(classes) > GRID_PICTURES // 2:
         return np.array([members[0] for members in classes]), None
     columns = min(SHEET_COLUMNS, max(map(len, classes)))
     return np.concatenate(

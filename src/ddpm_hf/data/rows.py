@@ -1,7 +1,10 @@
 """Undecoded pictures, whatever holds them, and `Source`: the rows of one split with their classes."""
 
 import os
+import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -10,7 +13,10 @@ import numpy as np
 import xxhash
 
 from ..images.decoding import Source as Readable
+from ..images.decoding import upright_size
 from ..images.tiff import Page
+
+SURVEYED, USUAL_SHARE = 256, 0.9
 
 
 class Row(NamedTuple):
@@ -92,6 +98,26 @@ class Source:
         """A validation or test split. It is downloaded only when this is asked for."""
         source = self.open_held_out() if self.open_held_out else None
         return source if source and len(source) else None
+
+    @cached_property
+    def _sizes(self) -> list[tuple[int, int]]:
+        """From a sample of headers."""
+        sizes = []
+        for row in self.spread(SURVEYED).rows:
+            with suppress(Exception):  # decoding reports the damaged
+                sizes.append(upright_size(row.open(), row.page))
+        return sizes
+
+    @property
+    def usual_size(self) -> tuple[int, int] | None:
+        """The size that nearly all pictures share, if any."""
+        shared = [size for size, count in Counter(self._sizes).items() if count >= USUAL_SHARE * len(self._sizes)]
+        return shared[0] if shared else None
+
+    @property
+    def short_side(self) -> int | None:
+        """The median one."""
+        return statistics.median_low(map(min, self._sizes)) if self._sizes else None
 
     def spread(self, count: int) -> "Source":
         """At most `count` rows, evenly spaced, because data is often sorted by class."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..images.decoding import HEAD_BYTES, sniff, what_it_is
+from ..images.decoding import diagnose, sniff
 from ..storage import cache_root
 from .config import DataConfig
 from .files import Found, Item, find_pictures
@@ -66,11 +66,13 @@ class _Opener:
 
             saved = load_saved(self.place.fetch(names))
             return {split: partial(self._of_table, split, table, [], {}) for split, table in saved.items()}
-        declared, everywhere = None, [name for name in names if name.endswith(METADATA_FILES)]
+        # Metadata also counts where a configuration's patterns do not name it.
+        metadata = {name for name in names if name.endswith(METADATA_FILES) and kind_of_file(name) == "metadata"}
+        declared = None
         if configuration:
             names, declared = declared_splits(configuration, names)
         kinds = self._by_kind(names)
-        metadata = sorted({*kinds["metadata"], *(name for name in everywhere if kind_of_file(name) == "metadata")})
+        metadata.update(kinds["metadata"])
         if kinds["table"]:
             files = declared or split_by_name(kinds["table"])
             class_names = _declared_classes(card, configuration)
@@ -119,26 +121,23 @@ class _Opener:
     def _no_pictures(self) -> InputError:
         others = f" among its {len(self.passed_over):,} files" if self.passed_over else ""
         for name in [] if self.place.hub_id else self.passed_over[:100]:
-            with suppress(OSError), (self.place.fetch([]) / name).open("rb") as file:
-                if (head := file.read(HEAD_BYTES)) and (why := what_it_is(head)):
+            path = self.place.fetch([]) / name
+            with suppress(OSError):
+                if path.stat().st_size and (why := diagnose(path)):
                     others += f". {name}: {why}"
                     break
         return InputError(f"{self.place.hub_id or self.place.location} holds no pictures{others}")
 
-    def _find(self, names: list[str], metadata: list[str]) -> Found:
-        folders = {
-            name.rpartition("/")[0]
-            for name in metadata
-            if any(file.startswith(name.rpartition("/")[0]) for file in names)
-        }
-        names = names + [name for name in metadata if name.rpartition("/")[0] in folders and name not in names]
+    def _find(self, names: list[str], metadata: set[str]) -> Found:
+        above = [name for name in sorted(metadata) if any(file.startswith(name.rpartition("/")[0]) for file in names)]
+        names = names + [name for name in above if name not in names]
         found = find_pictures(self.place.fetch(names), names, self.cache) if names else Found()
         self.passed_over += found.passed_over
         if not found.items:
             raise self._no_pictures()
         return found
 
-    def _by_folder(self, names: list[str], metadata: list[str], is_packed: bool) -> Openers:
+    def _by_folder(self, names: list[str], metadata: set[str], is_packed: bool) -> Openers:
         found = self._find(names, metadata)
         inner = [item.name for item in found.items]
         splits: Splits = split_by_folder(inner, shared_depth(inner) if is_packed else 0)
@@ -149,7 +148,7 @@ class _Opener:
             for split, files in members.items()
         }
 
-    def _of_files(self, split: str, names: list[str], metadata: list[str]) -> Source:
+    def _of_files(self, split: str, names: list[str], metadata: set[str]) -> Source:
         found = self._find(names, metadata)
         return self._of_items(split, found.items, found, shared_depth([item.name for item in found.items]))
 

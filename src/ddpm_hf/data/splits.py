@@ -30,12 +30,16 @@ def split_by_folder(names: Sequence[str], depth: int = 0) -> Splits:
     return _grouped(names, folders) if is_plain else {"train": list(names)}
 
 
+def split_words(name: str) -> frozenset[str]:
+    return SPLIT_NAMES.intersection(re.split(r"[^a-z]+", name.lower()))
+
+
 def split_by_name(names: Sequence[str]) -> Splits:
     """For tables, archives and arrays, such as `mnist_train.parquet` or `data/test-00000-of-00001.parquet`."""
     shards = [_SHARD.fullmatch(name) for name in names]
     if all(shards) and any(shard and shard[1] in SPLIT_NAMES for shard in shards):
         return _grouped(names, [shard[1] for shard in shards if shard])
-    words = [SPLIT_NAMES.intersection(re.split(r"[^a-z]+", name.lower())) for name in names]
+    words = [split_words(name) for name in names]
     if all(len(found) == 1 for found in words):
         groups = _grouped(names, [min(found) for found in words])
         if "train" in groups or len(groups) == 1:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ..classes import Row, find_class, no_class, spare_row
-from ..data.cache import MAX_KEPT_SIDE, Pictures, choose_size, prepare, usual_size
+from ..data.cache import MAX_KEPT_SIDE, Pictures, choose_size, prepare
 from ..data.report import KINDS
 from ..data.rows import Source
 from ..data.sources import open_source
@@ -35,7 +35,7 @@ def read_matching(
 ) -> Pictures:
     """As the model's training read its own. A size or channels that training would not have taken must be asked for."""
     channels, size = shape[0], shape[1:]
-    usual = usual_size(source)[0] or size
+    usual = source.usual_size or size
     is_fitted = encoding.resized or max(usual) > MAX_KEPT_SIDE or choose_size(source, config) == size
     found = config.size or (size if is_fitted else usual)
     if found != size:
@@ -59,7 +59,7 @@ def of_folder(folder: str, data: Source, config: EvaluationConfig) -> tuple[Samp
     plain = EvaluationConfig(train_data_dir=folder, cache_dir=config.cache_dir)
     source = open_source(plain, ignored=(GRID,))
     source = source.head(config.num_images or len(source))
-    size = config.size or usual_size(source)[0] or choose_size(source, config)
+    size = config.size or source.usual_size or choose_size(source, config)
     pictures = prepare(source, replace(config, value_range=None), size, config.channels)
     real = read_matching(data, config, pictures.shape, Encoding(), "the samples have")
     deep = {kind: span for kind, span in real.ranges.items() if kind != PLAIN}

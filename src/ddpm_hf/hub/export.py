@@ -70,7 +70,8 @@ def _updated_card(folder: ModelFolder, name: str, staging: Path, repo_id: str | 
     try:
         card = CardText.read(folder.root / name)
         updated = update_card(card, old, new, repo_id or address_of(card))
-        updated = updated if folder.has_weights_of(staging) else without_our_scores(updated)
+        if "model-index" in updated.metadata and not folder.has_weights_of(staging):
+            updated = without_our_scores(updated)
     except (InputError, AttributeError, TypeError) as error:  # the last two from a `model-index` of another shape
         logger.warning("The card is left as it is, and may be out of date: %s", error)
         return None

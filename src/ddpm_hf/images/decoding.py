@@ -36,13 +36,19 @@ _OTHER_FILES = {
 }
 
 
-def what_it_is(head: bytes) -> str | None:
+def _what_it_is(head: bytes) -> str | None:
     """Why a file that starts so is no picture, if it is of a known kind."""
     if not head:
         return "the file is empty"
     if head[128:132] == b"DICM":
         return "it is a DICOM file, which must be converted first, as to 16-bit PNG"
     return next((why for start, why in _OTHER_FILES.items() if head.lower().startswith(start.lower())), None)
+
+
+def diagnose(path: str | os.PathLike) -> str | None:
+    """What a file is, if it is of a known kind that takes the place of a picture, an archive or weights."""
+    with _file(path) as (_, head):
+        return _what_it_is(head)
 
 
 @contextmanager
@@ -63,7 +69,7 @@ def _open(file: IO[bytes], head: bytes) -> Image.Image:
     try:
         image = Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
-        raise InputError(what_it_is(head) or "it is not in a picture format that can be read") from None
+        raise InputError(_what_it_is(head) or "it is not in a picture format that can be read") from None
     except Image.DecompressionBombError:
         check_area(MAX_PIXELS, 2)
         raise

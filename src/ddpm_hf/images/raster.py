@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..choices import CHANNEL_COUNTS
 from ..errors import InputError
 from .ranges import PLAIN
 
 MAX_PIXELS = 178_000_000  # just under the size at which Pillow itself refuses
-CHANNEL_COUNTS = (1, 3, 4)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from ..storage import checksum, sync
+from .names import BOOKKEEPING
 
 # `ours` may be replaced or deleted. `presumed` is a file from a release that kept no list: it looks like ours, and is
 # set aside where ours would be deleted. `shared` is a card that we updated around its owner's text.
@@ -31,8 +32,8 @@ class FileList:
     Until the list is tidied, a name may therefore have several entries; the file matches one of them or none.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, root: Path, purpose: str) -> None:
+        self.path = path = root / BOOKKEEPING / f"{purpose}.jsonl"
         self.entries: dict[str, list[Entry]] = {}
         self._is_tidy = True
         self._adopted: dict[str, Entry] = {}

@@ -7,13 +7,13 @@ from typing import Any
 
 from PIL import Image
 
+from ..choices import GRID_PICTURES
 from ..errors import InputError
 from ..notes import KEY
 from . import names
 from .checkpoints import checkpoints, read_state
 from .file_list import Entry
 
-GRID_PICTURES = 100
 _CARD_SIGNS = (b"library_name:", b"license:", b"A denoising diffusion model (")
 
 

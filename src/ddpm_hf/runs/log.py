@@ -26,13 +26,13 @@ def read_log(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
 
 def claim_tail(folder: OutputFolder, name: str) -> None:
     """The list follows a log only at checkpoints. After a kill, a log that only gained lines of ours is still ours."""
-    if name not in folder.list.entries or not (folder.root / name).is_file():
+    if name not in folder.file_list.entries or not (folder.root / name).is_file():
         return
-    content, entry = (folder.root / name).read_bytes(), folder.list.entries[name][-1]
+    content, entry = (folder.root / name).read_bytes(), folder.file_list.entries[name][-1]
     tail = content[entry.size :].splitlines()
     is_ours = all(line.startswith(_LINE_START) or _LINE_START.startswith(line) for line in tail)
     if tail and is_ours and xxhash.xxh3_128_hexdigest(content[: entry.size]) == entry.checksum:
-        folder.list.add({name: Entry(len(content), xxhash.xxh3_128_hexdigest(content), entry.standing)})
+        folder.file_list.add({name: Entry(len(content), xxhash.xxh3_128_hexdigest(content), entry.standing)})
 
 
 class LogFile:
@@ -53,5 +53,5 @@ class LogFile:
 
     def update_list(self) -> None:
         with self.folder.mutex:
-            self.folder.list.add({self.name: Entry(self.size, self.digest.hexdigest())})
-            self.folder.list.settle(self.name)
+            self.folder.file_list.add({self.name: Entry(self.size, self.digest.hexdigest())})
+            self.folder.file_list.settle(self.name)

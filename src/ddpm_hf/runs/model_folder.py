@@ -26,8 +26,8 @@ class ModelFolder(OutputFolder):
                 raise InputError(f"{folder} is a checkpoint, which changing would ruin; write to another folder")
         super().__enter__()
         try:
-            if not self.list.path.exists():
-                self.list.adopt(legacy.model_entries(self.root))
+            if not self.file_list.path.exists():
+                self.file_list.adopt(legacy.model_entries(self.root))
         except BaseException:
             self.__exit__()
             raise
@@ -40,7 +40,7 @@ class ModelFolder(OutputFolder):
     @property
     def model_location(self) -> Path:
         """The top, where every checkpoint is mirrored. Releases that kept no list left it behind, or empty."""
-        is_mirrored = self.exists(INDEX) and self.list.path.exists() and self.standing(INDEX) != "presumed"
+        is_mirrored = self.exists(INDEX) and self.file_list.path.exists() and self.standing(INDEX) != "presumed"
         if is_mirrored or not self.exists(RUN_MARKER):
             return self.root
         return newest_whole(self.root, after=legacy.current_step(self.root)) or self.root
@@ -49,7 +49,7 @@ class ModelFolder(OutputFolder):
     def card_name(self) -> str | None:
         """Which file is the model's card, however it has been edited. A README that was there first is not."""
         listed = [name for name in self.listed() if _CARD_NAMES.fullmatch(name) and (self.root / name).is_file()]
-        if listed or INDEX in self.list.entries:
+        if listed or INDEX in self.file_list.entries:
             return listed[-1] if listed else None
         return legacy.card_name(self.root)
 

@@ -7,6 +7,7 @@ import shutil
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -34,14 +35,18 @@ class OutputFolder:
     def __init__(self, root: str | os.PathLike, purpose: str, patience: float = 0) -> None:
         self.root = Path(root).expanduser()
         self._inputs: set[tuple[int, int]] = set()
-        self._patience = patience
+        self._purpose, self._patience = purpose, patience
         self.mutex = threading.RLock()  # checkpoints are written in the background
         self._home = self.root / BOOKKEEPING
         self._partial = self._home / f"{purpose}-partial"
         self._lock = FileLock(self._home / f"{purpose}-lock")
         self._aside: Path | None = None
         self._numbers = itertools.count()
-        self.list = FileList(self._home / f"{purpose}.jsonl")
+
+    @cached_property
+    def file_list(self) -> FileList:
+        """Read when first needed, and again once the lock is held."""
+        return FileList(self.root, self._purpose)
 
     def __enter__(self) -> Self:
         if self.root.exists() and not self.root.is_dir():
@@ -53,15 +58,15 @@ class OutputFolder:
         except Timeout:
             raise InputError(f"{self.root} is in use by another run or command; wait, or write elsewhere") from None
         shutil.rmtree(self._partial, ignore_errors=True)
-        self.list = FileList(self.list.path)
+        self.file_list = FileList(self.root, self._purpose)
         return self
 
     def __exit__(self, *exception: object) -> None:
         with suppress(OSError), self.staging() as staging:  # an untidy list is as good
-            self.list.tidy(staging / "list")
+            self.file_list.tidy(staging / "list")
         shutil.rmtree(self._partial, ignore_errors=True)
         self._lock.release()
-        if self._made and not self.list.path.exists():  # a job that wrote nothing leaves nothing
+        if self._made and not self.file_list.path.exists():  # a job that wrote nothing leaves nothing
             with suppress(OSError):
                 Path(self._lock.lock_file).unlink(missing_ok=True)
                 for folder in self._made:
@@ -75,14 +80,14 @@ class OutputFolder:
     def listed(self, folder: str = "") -> list[str]:
         """The names on the list, edited or not, in the folder or one below it."""
         with self.mutex:
-            return [name for name in self.list.entries if not folder or name.startswith(f"{folder}/")]
+            return [name for name in self.file_list.entries if not folder or name.startswith(f"{folder}/")]
 
     def standing(self, name: str) -> Standing | None:
         """None for a file that is not as we wrote it, or that we must leave alone."""
         path = self.root / name
-        if name not in self.list.entries or not path.is_file() or self._is_linked(name) or self.is_input(name):
+        if name not in self.file_list.entries or not path.is_file() or self._is_linked(name) or self.is_input(name):
             return None
-        entry = self.list.match(name, path)
+        entry = self.file_list.match(name, path)
         return entry.standing if entry else None
 
     def is_free(self, name: str) -> bool:
@@ -92,7 +97,7 @@ class OutputFolder:
     def check_free(self, names: Iterable[str]) -> None:
         for name in names:
             if not self.is_free(name):
-                why = "has been edited since we wrote it" if name in self.list.entries else "is not a file of ours"
+                why = "has been edited since we wrote it" if name in self.file_list.entries else "is not a file of ours"
                 why = "is, or lies behind, a link" if self._is_linked(name) else why
                 why = "is an input" if self.is_input(name) else why
                 raise InputError(f"this would replace {self.root / name}, which {why}; move it, or write elsewhere")
@@ -105,7 +110,9 @@ class OutputFolder:
 
     def protect(self, inputs: Iterable[str | os.PathLike | None]) -> None:
         """Name the files that the job reads."""
-        self._inputs |= {_identity(path) for path in inputs if path and os.path.exists(path)}
+        for path in filter(None, inputs):
+            with suppress(OSError, ValueError):
+                self._inputs.add(_identity(path))
 
     def is_input(self, name: str) -> bool:
         return bool(self._inputs) and (self.root / name).exists() and _identity(self.root / name) in self._inputs
@@ -149,11 +156,11 @@ class OutputFolder:
             self.remove(replacing)
             in_the_way = [name for name in entries if name not in merged and self.exists(name)]
             self._set_aside_together([name for name in in_the_way if self.standing(name) != "ours"])
-            self.list.add(entries, durable)
+            self.file_list.add(entries, durable)
             for name in sorted(entries, key=lambda name: (name == INDEX, not name.endswith(".safetensors"))):
                 (self.root / name).parent.mkdir(parents=True, exist_ok=True)
                 (staging / name).replace(self.root / name)
-                self.list.settle(name)
+                self.file_list.settle(name)
             if durable:
                 sync(self.root)
 
@@ -165,7 +172,7 @@ class OutputFolder:
             make_room()
             if self.exists(name):
                 self.set_aside(name)
-            self.list.add({f"{name}/{inner}": entry for inner, entry in entries.items()})
+            self.file_list.add({f"{name}/{inner}": entry for inner, entry in entries.items()})
             staging.rename(self.root / name)
             sync(self.root)
 
@@ -177,15 +184,15 @@ class OutputFolder:
 
     def disown(self, name: str) -> None:
         """A file turns out to hold its owner's work."""
-        self.list.add({name: Entry.of(self.root / name, "shared")})
+        self.file_list.add({name: Entry.of(self.root / name, "shared")})
 
     def rename(self, name: str, new_name: str) -> None:
         """A file or a folder, with its place on the list. Whatever has the new name is set aside."""
         with self.mutex:
             if self.exists(new_name):
                 self.set_aside(new_name)
-            moved = self.listed(name) or [name] * (name in self.list.entries)
-            self.list.add({new_name + old.removeprefix(name): self.list.entries[old][-1] for old in moved})
+            moved = self.listed(name) or [name] * (name in self.file_list.entries)
+            self.file_list.add({new_name + old.removeprefix(name): self.file_list.entries[old][-1] for old in moved})
             (self.root / new_name).parent.mkdir(exist_ok=True)
             (self.root / name).rename(self.root / new_name)
             self._forget(name)
@@ -241,8 +248,8 @@ class OutputFolder:
 
     def _forget(self, name: str) -> None:
         """Of a file or folder that is gone; and drop the folders that this has emptied."""
-        for gone in [name] if name in self.list.entries else self.listed(name):
-            self.list.forget(gone)
+        for gone in [name] if name in self.file_list.entries else self.listed(name):
+            self.file_list.forget(gone)
         with suppress(OSError):
             for parent in Path(name).parents[:-1]:
                 (self.root / parent).rmdir()

@@ -28,7 +28,7 @@ def our_pictures(folder: Path, entries: Collection[str]) -> tuple[set[str], set[
 def _listed(folder: Path, purpose: str) -> set[str]:
     """By name and size, which is enough to leave a file out and far quicker than its checksum."""
     names = set()
-    for name, entries in FileList(folder / BOOKKEEPING / f"{purpose}.jsonl").entries.items():
+    for name, entries in FileList(folder, purpose).entries.items():
         with suppress(OSError):
             if (folder / name).stat().st_size in (entry.size for entry in entries):
                 names.add(name)

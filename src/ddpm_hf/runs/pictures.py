@@ -9,9 +9,9 @@ from typing import Any
 
 from PIL import Image
 
+from ..choices import GRID_PICTURES
 from ..errors import InputError
 from . import legacy
-from .legacy import GRID_PICTURES
 from .names import GRID, METADATA
 from .output_folder import OutputFolder
 
@@ -28,8 +28,8 @@ class PictureFolder(OutputFolder):
 
     def check_room(self, count: int, overwrite: bool, labelled: bool = False) -> None:
         """Refuse, before the work is done, unless `count` pictures may be written."""
-        if not self.list.path.exists():
-            self.list.adopt(legacy.picture_entries(self.root))
+        if not self.file_list.path.exists():
+            self.file_list.adopt(legacy.picture_entries(self.root))
         wanted = {_numbered(number, suffix) for number in range(count) for suffix in (".png", ".tif")}
         wanted |= {GRID, METADATA} if labelled else {GRID}
         self.check_free(sorted(wanted.intersection(os.listdir(self.root))))

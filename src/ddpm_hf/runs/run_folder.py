@@ -172,7 +172,7 @@ class RunFolder(ModelFolder):
         """List the closed event files that this process wrote. Outside the run's folder nothing is ever ours."""
         for path in folder.resolve().glob(f"{_TRACKER_FILES}*.{os.getpid()}.*"):
             if path.is_relative_to(self.root.resolve()) and path.stat().st_mtime >= self._started:
-                self.list.add({path.relative_to(self.root.resolve()).as_posix(): Entry.of(path)})
+                self.file_list.add({path.relative_to(self.root.resolve()).as_posix(): Entry.of(path)})
 
     @contextmanager
     def new_checkpoint(self, state: dict[str, Any]) -> Iterator[Path]:

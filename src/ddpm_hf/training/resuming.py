@@ -27,11 +27,8 @@ def read_earlier(checkpoint: Path) -> dict[str, Any]:
     state = read_state(checkpoint)
     implied = {"class_conditional": state["data"]["labels"] is not None}
     flags = {} if "checkpointing_steps" in state["settings"] else read_marker(checkpoint.absolute().parent)
-    for name in (
-        "label_column",
-        "image_column",
-        "dataset_config_name",
-    ):  # where they had no effect, they are refused now
+    # Earlier releases took these where they had no effect, which is refused now.
+    for name in ("label_column", "image_column", "dataset_config_name"):
         flags.pop(name, None)
     return state | {"settings": flags | implied | state["settings"]}
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from ..data.cache import choose_size, usual_size
+from ..data.cache import choose_size
 from ..data.report import describe
 from ..data.sources import open_source
 from ..errors import InputError
@@ -105,7 +105,7 @@ def set_up(
         read_note(pipeline.unet, "training") if earlier else facts.starting_facts(config, settings, corpus, pipeline)
     )
     write_note(pipeline.unet, "training", facts.current_facts(before, settings, corpus, device))
-    resized = usual_size(corpus.source)[0] != corpus.pictures.size
+    resized = corpus.source.usual_size != corpus.pictures.size
     converted = bool(config.channels or blueprint.channels) if not earlier else pipeline.encoding.converted
     Encoding(corpus.pictures.ranges, settings.preserve_input_precision, resized, converted).record(pipeline.unet)
     if settings.class_conditional:
