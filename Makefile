@@ -9,7 +9,7 @@ demo: $(VENV)/.base
 	$(BIN)/ddpm-hf demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu

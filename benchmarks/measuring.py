@@ -10,9 +10,11 @@ import time
 import diffusers
 import torch
 
-from ddpm_hf.execution import best_device
+from ddpm_hf.runtime.devices import best_device
+from ddpm_hf.runtime.processes import Processes
 
 DEVICE = best_device()
+ALONE = Processes(DEVICE)
 
 
 def seconds(job):

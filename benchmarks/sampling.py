@@ -6,15 +6,16 @@ import functools
 import diffusers
 import peers
 import torch
-from measuring import DEVICE, print_header, run_python, seconds, side_by_side, table
+from measuring import ALONE, DEVICE, print_header, run_python, seconds, side_by_side, table
 
-from ddpm_hf import DataConfig, DDPMPipeline, DDPMScheduler, create_unet, load_pipeline, plots
+from ddpm_hf import DataConfig, DDPMPipeline, DDPMScheduler, create_unet, load_pipeline
 from ddpm_hf.data.cache import prepare
 from ddpm_hf.data.sources import open_source
 from ddpm_hf.evaluation.features import dinov2
 from ddpm_hf.evaluation.quality import real_features
 from ddpm_hf.evaluation.statistics import frechet_distance
-from ddpm_hf.execution import compute_dtype
+from ddpm_hf.runs import plots
+from ddpm_hf.runtime.devices import compute_dtype
 from ddpm_hf.samplers import Denoiser, final, foreign, run
 from ddpm_hf.samplers.tuning import Reference, grey_level_error
 
@@ -109,7 +110,7 @@ def distances(pipe, tuned, best, enough, data, count):
         torch.randn(count, *pipe.picture_shape, generator=seeded()).to(DEVICE),
     )
     network = dinov2("facebook/dinov2-small", DEVICE, compute_dtype("auto", DEVICE))
-    real = real_features(network, prepare(open_source(config).head(1000), config, (32, 32), 3), None)
+    real = real_features(network, prepare(open_source(config).head(1000), config, (32, 32), 3), None, ALONE)
     samples = {
         f"{best}, {COUNTS[-1]} steps": stock_solve(pipe, best, COUNTS[-1], noise),
         f"fast, tuned, {enough} steps": our_solve(tuned, enough, noise),

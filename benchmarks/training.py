@@ -11,16 +11,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import DEVICE, print_header, run_python, table
+from measuring import ALONE, DEVICE, print_header, run_python, table
 
-from ddpm_hf import DataConfig, create_unet, load_pipeline, plots
+from ddpm_hf import DataConfig, create_unet, load_pipeline
 from ddpm_hf.data.cache import choose_size, prepare
 from ddpm_hf.data.sources import open_source
 from ddpm_hf.evaluation.features import dinov2
 from ddpm_hf.evaluation.quality import real_features
 from ddpm_hf.evaluation.statistics import frechet_distance
-from ddpm_hf.execution import compute_dtype
 from ddpm_hf.images import grid, to_pil
+from ddpm_hf.pipeline.series import Series
+from ddpm_hf.runs import plots
+from ddpm_hf.runtime.devices import compute_dtype
+from ddpm_hf.runtime.options import SamplingOptions
 
 HERE = Path(__file__).parent
 LAUNCH = ("-m", "accelerate.commands.launch", "--num_processes", 1)
@@ -66,12 +69,12 @@ class Bench:
             if count > 1
             else steps[-1:]
         )
-        real, points = real_features(self.network, self.real, None), []
+        real, points = real_features(self.network, self.real, None, ALONE), []
         for step in picked:
             pipe = load_pipeline(folder / f"checkpoint-{step}")
             pipe.set_progress_bar_config(disable=True)
             # One sampler for all, and one that stock diffusers has.
-            x = pipe.sample_numbered(range(self.args.samples), 0, 20, sampler="ddim", output_type="pt") * 2 - 1
+            x = Series(pipe, SamplingOptions(sampler="ddim", num_inference_steps=20)).pictures(range(self.args.samples))
             spent = float(np.interp(step, [line["step"] for line in log], [line["seconds"] for line in log]))
             points.append((spent, frechet_distance(self.network(x), real), colour_spread(x), x[:16]))
         return points

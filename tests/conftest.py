@@ -18,9 +18,14 @@ from support import make_pipeline, quick_config, write_pictures  # noqa: E402
 from ddpm_hf import DDPMPipeline, train  # noqa: E402
 
 
+def pytest_configure(config):
+    """All but the GPU tests pin the CPU, here and in the programs that they start."""
+    os.environ["ACCELERATE_USE_CPU"] = str(config.option.markexpr != "gpu")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+    if item.get_closest_marker("gpu") and not (item.config.option.markexpr == "gpu" and torch.cuda.is_available()):
+        pytest.skip("needs a CUDA device and `-m gpu`")
 
 
 @pytest.fixture

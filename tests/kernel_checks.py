@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from support import randomise, relative_error, seeded
 
 from ddpm_hf import create_unet
-from ddpm_hf.execution import fused
-from ddpm_hf.execution.mode import Mode
-from ddpm_hf.execution.rewrite import RewrittenUNet
+from ddpm_hf.models.execution import fused
+from ddpm_hf.models.execution.mode import Mode
+from ddpm_hf.models.execution.rewrite import RewrittenUNet
 
 # (B, C, H, W), groups, rows of the shift: odd groups, ragged tiles, several chunks, and a single pixel.
 NORMS = [((2, 32, 4, 4), 8, 2), ((1, 96, 19, 17), 8, 1), ((3, 10, 3, 5), 2, 0), ((2, 128, 1, 1), 1, 2)]

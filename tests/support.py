@@ -14,11 +14,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from ddpm_hf import DataConfig, DDPMPipeline, DDPMScheduler, TrainConfig, create_unet
-from ddpm_hf.classes import with_classes
 from ddpm_hf.cli import main
 from ddpm_hf.data import cache
 from ddpm_hf.data.sources import open_source
-from ddpm_hf.training.learner import Learner
+from ddpm_hf.models.classes import with_classes
+from ddpm_hf.training.step import Stepper
 
 ROOT = Path(__file__).parent.parent
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
@@ -89,14 +89,14 @@ def quick_flags(pictures, output_dir, **options):
 
 def at_step(monkeypatch, step, action):
     """Call `action` just before that step."""
-    original = Learner.step
+    original = Stepper.step
 
     def watched(self, number, *rest):
         if number == step:
             action()
         return original(self, number, *rest)
 
-    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.setattr(Stepper, "step", watched)
 
 
 def contents(folder):
@@ -151,5 +151,7 @@ def python(*words, env=None, cwd=None, check=True):
 
 def two_processes(*words, synchronised=True):
     launcher = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 --main_process_port 0"
-    env = {"ACCELERATE_USE_CPU": "true"} if synchronised else {"CUDA_VISIBLE_DEVICES": ""}
+    env = (
+        {"ACCELERATE_USE_CPU": "true"} if synchronised else {"ACCELERATE_USE_CPU": "false", "CUDA_VISIBLE_DEVICES": ""}
+    )
     return python(*launcher.split(), *words, env=env, check=synchronised)

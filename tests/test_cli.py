@@ -119,6 +119,7 @@ def test_demo_can_run_twice(tmp_path):
 def test_mistakes_give_one_line(tmp_path, capsys):
     assert "does not exist" in refusal(capsys, "sample", tmp_path / "typo", "--output_dir", tmp_path)
     assert "holds no model" in refusal(capsys, "push", tmp_path, "--hub_model_id", "a/b")
+    assert "--num_images must be" in refusal(capsys, "sample", "x", "--num_images", "0")
     with pytest.raises(SystemExit):
-        main(["sample", "x", "--num_images", "0"])
+        main(["sample", "x", "--num_images", "many"])
     assert capsys.readouterr().err.count("\n") == 1

@@ -27,7 +27,7 @@ from support import (
 from ddpm_hf import DataConfig, InputError, train
 from ddpm_hf.data import archives, folders
 from ddpm_hf.data.sources import open_source
-from ddpm_hf.training.corpus import load_corpus
+from ddpm_hf.data.training_set import load_corpus
 
 STACK = np.stack([random_pixels(seed=seed) for seed in range(6)])
 

@@ -111,7 +111,7 @@ def test_columns_are_found_by_type(tmp_path):
     table.save_to_disk(tmp_path)
     with pytest.raises(InputError, match="a, b, kind, size with --image_column"):
         read(dataset_name=tmp_path)
-    with pytest.raises(InputError, match="--label_column"):
+    with pytest.raises(InputError, match="label_column"):
         open_source(DataConfig(dataset_name=tmp_path, image_column="b"), need_labels=True)
     pictures = read(dataset_name=tmp_path, image_column="b", label_column="kind")
     assert pictures.labels.tolist() == [0, 1, 1, 0] and np.array_equal(pictures.pixels(np.arange(1))[0], images[3])

@@ -182,12 +182,12 @@ def test_a_conditional_model_is_never_scored_unconditionally_unsaid(pictures, sm
         options = {"metrics": "fd_dinov2", "num_images": 4, "num_inference_steps": 2, "dinov2_model": small_dino}
         return evaluate(make_pipeline(names), EvaluationConfig(dataset_name=data, **options))["fd_dinov2"]
 
-    with pytest.raises(InputError, match="class 'dog', which the model does not know"):
+    with pytest.raises(InputError, match="does not know: unknown class 'dog'"):
         score(["cat", "bird"], pictures)
     assert score(["cat", "dog"], pictures / "cat")["classes"].startswith("none")
     columns = {"image": [Image.new("RGB", (8, 8), "red")] * 4, "kind": ["cat", "dog"] * 2, "size": [1, 1, 2, 2]}
     datasets.Dataset.from_dict(columns).to_parquet(tmp_path / "two.parquet")
-    with pytest.raises(InputError, match="--label_column"):
+    with pytest.raises(InputError, match="label_column"):
         score(["cat", "dog"], tmp_path / "two.parquet")
 
 

@@ -4,11 +4,22 @@ import platform
 import pytest
 import torch
 from diffusers import UNet2DModel
-from support import ROOT, python, randomise, relative_error, seeded
+from support import ROOT, make_pipeline, python, randomise, relative_error, seeded
 
 from ddpm_hf import create_unet
-from ddpm_hf.execution import Network, NetworkCache, TrainableUNet, convolutions, inference, norms, rewrite, tiled
-from ddpm_hf.execution.support import is_covered
+from ddpm_hf.models.conditioning import Conditioning
+from ddpm_hf.models.execution import (
+    Network,
+    NetworkCache,
+    TrainableUNet,
+    convolutions,
+    hardware,
+    inference,
+    norms,
+    packed,
+    rewrite,
+)
+from ddpm_hf.models.execution.support import is_covered
 
 SMALL = {
     "sample_size": 8,
@@ -24,6 +35,7 @@ COVERED = [
     {"num_class_embeds": 3},
     {"in_channels": 1, "out_channels": 2},
     {"attention_head_dim": 12},
+    {"time_embedding_type": "learned", "num_train_timesteps": 1000},
 ]
 NOT_COVERED = [
     {"act_fn": "mish"},
@@ -36,19 +48,30 @@ NOT_COVERED = [
 
 def inputs(unet, size=(8, 8), count=3):
     x = torch.randn(count, unet.config.in_channels, *size, generator=seeded())
-    return x, torch.arange(count) * 330 + 1, torch.arange(count) if unet.config.num_class_embeds else None
+    return x, torch.arange(count) * 330 + 1, Conditioning(torch.arange(count) if unet.config.num_class_embeds else None)
 
 
 @pytest.fixture(params=["usual", "large-input"])
 def every_path(request, monkeypatch):
-    """The forms meant for large inputs, on small ones."""
+    """The forms meant for large inputs, on small ones. Gives the forms that have run, and those that should."""
     if request.param == "large-input":
         monkeypatch.setattr(convolutions, "WINOGRAD_MIN_WORK", 0)
-        monkeypatch.setattr(convolutions, "ROWS_MIN_CHANNELS", 0)
-        monkeypatch.setattr(convolutions, "TILES_MIN_CHANNELS", 0)
+        monkeypatch.setattr(convolutions, "WINOGRAD_MIN_CHANNELS", 0)
         monkeypatch.setattr(convolutions, "has_matrix_units", lambda dtype: False)
         monkeypatch.setattr(norms, "AFFINE_MIN_VALUES", 0)
-        monkeypatch.setattr(rewrite, "MAX_SCORES", 0)
+    ran = set()
+
+    def watch(owner, method):
+        original = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *arguments: ran.add(owner.__name__) or original(*arguments))
+
+    for owner in (rewrite.RewrittenUNet, packed.PackedConv, packed.RowWinograd):
+        watch(owner, "__call__")
+    watch(norms._AffineNorm, "apply")
+    can_pack = hardware.runs_packed(torch.float32, torch.device("cpu"))
+    large = {"_AffineNorm", "RowWinograd"} if request.param == "large-input" else set()
+    expected = {"RewrittenUNet", "PackedConv", *large} - (set() if can_pack else {"PackedConv", "RowWinograd"})
+    return ran, expected
 
 
 @pytest.mark.parametrize("preset", ["tiny", "small", "cifar10", "lsun256"])
@@ -66,13 +89,15 @@ def test_presets_match_the_stock_forward(preset):
 def test_outputs_and_gradients_match_on_odd_configs(config, every_path):
     unet = randomise(UNet2DModel(**SMALL | config))
     assert is_covered(unet) == (config in COVERED)
-    ours, (x, t, labels) = copy.deepcopy(unet), inputs(unet, (6, 10))
-    expected = unet(x, t, labels).sample
-    assert relative_error(Network(unet, torch.float32)(x, t, labels), expected) < 1e-5
+    ours, (x, t, conditioning) = copy.deepcopy(unet), inputs(unet, (6, 10))
+    expected = unet(x, t, conditioning.labels).sample
+    assert relative_error(Network(unet, torch.float32)(x, t, conditioning), expected) < 1e-5
     expected.sin().sum().backward()
-    TrainableUNet(ours, torch.float32)(x, t, labels).sin().sum().backward()
+    TrainableUNet(ours, torch.float32)(x, t, conditioning).sin().sum().backward()
     for (name, theirs), mine in zip(unet.named_parameters(), ours.parameters()):
         torch.testing.assert_close(mine.grad, theirs.grad, atol=3e-4, rtol=1e-3, msg=name)
+    ran, wanted = every_path
+    assert ran == (wanted if config in COVERED else set())
 
 
 def test_bf16_gradients_are_close_with_and_without_recomputation(every_path):
@@ -84,44 +109,56 @@ def test_bf16_gradients_are_close_with_and_without_recomputation(every_path):
         loss = TrainableUNet(unet, torch.bfloat16)(x, t).square().mean()
         got = torch.autograd.grad(loss, list(unet.parameters()))
         assert relative_error(*(torch.cat([g.flatten() for g in side]) for side in (got, expected))) < 0.05
+    ran, wanted = every_path
+    assert ran == wanted - {"PackedConv", "RowWinograd"}
 
 
-@pytest.mark.parametrize(("form", "scale", "size"), [(tiled.PLAIN, 1, (6, 4)), (tiled.UPSAMPLED, 2, (3, 5))])
-def test_tiled_convolutions_and_their_gradients_are_exact(form, scale, size, monkeypatch):
-    monkeypatch.setattr(tiled, "PIECE_VALUES", 700)  # several pieces, the last one short
-    layer = randomise(torch.nn.Conv2d(12, 5, 3, padding=1).double())
-    x = torch.randn(5, 12, *size, generator=seeded(), dtype=torch.float64, requires_grad=True)
-    expected, got = layer(torch.nn.functional.interpolate(x, scale_factor=scale)), tiled.Winograd(layer, form)(x)
-    ours, theirs = (torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()]) for y in (got, expected))
-    torch.testing.assert_close((got, *ours), (expected, *theirs), atol=1e-12, rtol=0)
-
-
-def test_pieces_and_embeddings_made_ahead_change_nothing(every_path, monkeypatch):
+def test_pieces_change_nothing(every_path, monkeypatch):
     monkeypatch.setattr(inference, "PIECE_VALUES", 2 * 16 * 8 * 8)
-    monkeypatch.setattr(inference, "EMBEDDINGS_AT_ONCE", 2)
     unet = randomise(UNet2DModel(**SMALL))
-    network, x = Network(unet, torch.float32), inputs(unet)[0]
-    network.expect([900, 500, 900, 40, 7])
-    for t in (900, 500, 40, 900, 123, 7):
-        assert relative_error(network(x, t), unet(x, t).sample) < 1e-5
+    x, t, _ = inputs(unet)
+    assert relative_error(Network(unet, torch.float32)(x, t), unet(x, t).sample) < 1e-5
+    ran, wanted = every_path
+    assert ran == wanted
+
+
+def test_a_key_from_a_newer_diffusers_sends_the_network_to_its_own_forward():
+    unet = UNet2DModel(**SMALL)
+    unet.register_to_config(_private=1)
+    assert is_covered(unet)
+    unet.register_to_config(skip_scale=0.5)
+    assert not is_covered(unet)
+
+
+def test_missing_private_apis_cost_only_speed(monkeypatch):
+    monkeypatch.setattr(packed, "onednn", object())
+    monkeypatch.setattr(hardware, "_can_pack", hardware._can_pack.__wrapped__)
+    for feature in ("avx512_bf16", "amx_tile"):
+        monkeypatch.delattr(torch.cpu, f"_is_{feature}_supported")
+    pipe = make_pipeline()
+    x, t, _ = inputs(pipe.unet)
+    assert relative_error(pipe.denoiser(3)(x, t), pipe.unet(x, t).sample) < 1e-5
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the policy is glibc's")
-def test_freed_memory_is_kept_during_a_job_and_returned_after_it():
-    program = """
-import psutil, torch
-from ddpm_hf.execution import reusing_memory
-before = psutil.Process().memory_info().rss
-def kept():
+def test_only_a_command_changes_the_allocator_or_the_warning_filters(pictures, tmp_path):
+    program = f"""
+import psutil, warnings, ddpm_hf, ddpm_hf.cli
+def report():
+    before = psutil.Process().memory_info().rss
     bytearray(b"x") * 2**28
-    print(round((psutil.Process().memory_info().rss - before) / 2**28))
-with reusing_memory(torch.device("cpu")):
-    with reusing_memory(torch.device("cpu")):
-        pass
-    kept()
-kept()
+    kept = round((psutil.Process().memory_info().rss - before) / 2**28)
+    print("report", kept, "bomb" in str(warnings.filters).lower())
+class Watch(ddpm_hf.TrainCallback):
+    def on_step_end(self, state):
+        report()
+config = ddpm_hf.TrainConfig(train_data_dir={str(pictures)!r}, output_dir="run", max_train_steps=1)
+ddpm_hf.train(config, callbacks=[Watch()])
+ddpm_hf.cli.main(["sample", "run", "--num_images=1"])
+report()
 """
-    assert python("-c", program).stdout.split() == ["1", "0"]
+    lines = python("-c", program, cwd=tmp_path).stdout.splitlines()
+    assert [line for line in lines if line.startswith("report")] == ["report 0 False", "report 1 True"]
 
 
 @pytest.mark.parametrize("recomputes", [False, True])

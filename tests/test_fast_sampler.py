@@ -24,7 +24,7 @@ def variance(diffusion, t):
 
 
 def exact_denoiser(diffusion):
-    def network(x, t, labels):
+    def network(x, t, conditioning):
         x0 = filtered(x, diffusion.scales(t)[0] * POWER / variance(diffusion, t))
         of_x0, of_x = diffusion.output_weights(t)
         return float(of_x0) * x0 + float(of_x) * x
@@ -57,7 +57,7 @@ def error_of(diffusion, sampler, x):
 )
 def test_converges_to_the_odes_solution(options):
     diffusion, x = DDPMScheduler(**options, clip_sample=False).diffusion, noise(0)
-    errors = [error_of(diffusion, fast(diffusion, default_plan(diffusion, count, 999), x), x) for count in (5, 20, 100)]
+    errors = [error_of(diffusion, fast(diffusion, default_plan(diffusion, count, 999)), x) for count in (5, 20, 100)]
     assert errors[0] > errors[1] > errors[2] and errors[2] < 0.4
     assert grey_level_error(Reference(exact_denoiser(diffusion), diffusion, x).at(-1), solution(diffusion, x)) < 0.4
 
@@ -66,7 +66,7 @@ def test_converges_to_the_odes_solution(options):
 def test_default_is_as_good_as_stocks_best(count):
     diffusion, x = DDPMScheduler().diffusion, noise(0)
     stock = foreign(diffusers.UniPCMultistepScheduler(use_karras_sigmas=True), count, None)
-    assert error_of(diffusion, fast(diffusion, default_plan(diffusion, count, 999), x), x) <= 1.02 * error_of(
+    assert error_of(diffusion, fast(diffusion, default_plan(diffusion, count, 999)), x) <= 1.02 * error_of(
         diffusion, stock, x
     )
 
@@ -83,7 +83,7 @@ def test_default_beats_stock_at_five_steps_on_the_public_checkpoint(public_pipe)
 def test_a_fit_wins_on_fresh_noise():
     diffusion, x = DDPMScheduler().diffusion, noise(1)
     fit = tune(exact_denoiser(diffusion), diffusion, noise(0, 16), [6], quiet=True)[6]
-    assert error_of(diffusion, fast(diffusion, fit.plan, x), x) < fit.error_before / 5
+    assert error_of(diffusion, fast(diffusion, fit.plan), x) < fit.error_before / 5
 
 
 def test_a_poor_mu_model_stays_finite():

@@ -17,8 +17,9 @@ from support import (
 )
 
 from ddpm_hf import create_unet, train
-from ddpm_hf.execution import Network, TrainableUNet, exact_fp32, graphs, inference, support
-from ddpm_hf.training.learner import Learner
+from ddpm_hf.models.execution import Network, TrainableUNet, graphs, inference, support
+from ddpm_hf.runtime.devices import exact_fp32
+from ddpm_hf.training.step import Stepper
 
 pytestmark = pytest.mark.gpu
 PRECISIONS = [(torch.float32, 1e-4), (torch.bfloat16, 0.05), (torch.float16, 0.01)]
@@ -108,8 +109,8 @@ def test_graphs_train_as_eager_steps_do_and_resume(options, pictures, tmp_path, 
     train(quick_config(pictures, tmp_path / "graphed", checkpointing_steps=4, **options))
     resumed = tmp_path / "resumed"
     train(quick_config(pictures, resumed, max_train_steps=2, **options))
-    steps, step = [], Learner.step
-    monkeypatch.setattr(Learner, "step", lambda self, *at: steps.append(at[0]) or step(self, *at))
+    steps, step = [], Stepper.step
+    monkeypatch.setattr(Stepper, "step", lambda self, *at: steps.append(at[0]) or step(self, *at))
     train(quick_config(pictures, resumed, resume_from_checkpoint="latest", **options))
     assert steps == [3, 4, 5, 6]
     assert_same_run(resumed, tmp_path / "graphed")
@@ -131,7 +132,7 @@ def test_learns_a_colour(options, tmp_path):
 
 
 def test_a_replayed_step_never_waits_for_the_gpu_and_skips_a_bad_gradient(pictures, tmp_path, monkeypatch):
-    step, states = Learner.step, {}
+    step, states = Stepper.step, {}
 
     def watched(self, number, *at):
         if number == 5:
@@ -141,11 +142,11 @@ def test_a_replayed_step_never_waits_for_the_gpu_and_skips_a_bad_gradient(pictur
             result = step(self, number, *at)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        tensors = self.updater.tensors() | dict(enumerate(self.updater.averages))
+        tensors = self.updater.state_dict() | dict(enumerate(self.updater.averages))
         states[number] = {name: value.clone() for name, value in tensors.items() if name != "bad_streak"}
         return result
 
-    monkeypatch.setattr(Learner, "step", watched)
+    monkeypatch.setattr(Stepper, "step", watched)
     train(quick_config(pictures, tmp_path, adam_weight_decay=0.1))
     torch.testing.assert_close(states[5], states[4], rtol=0, atol=0)
     assert not torch.equal(states[6][0], states[5][0])

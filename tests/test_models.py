@@ -36,7 +36,7 @@ def test_other_forms_of_the_weights(form, where, hub, pipe, tmp_path):
     hub.files["them/model"], hub.private["them/model"] = contents(tmp_path / "model"), False
     model = tmp_path / "model" if where == "folder" else "them/model"
     if form != "fp16":
-        with pytest.raises(InputError, match="--allow_pickle"):
+        with pytest.raises(InputError, match="allow_pickle"):
             load_pipeline(model, tmp_path / "cache")
     loaded = load_pipeline(model, tmp_path / "cache", "cpu", allow_pickle=form != "fp16")
     torch.testing.assert_close(loaded.unet.state_dict(), pipe.unet.state_dict(), rtol=0, atol=0)
@@ -125,9 +125,7 @@ def test_a_damaged_model_gets_one_line(pipe, tmp_path, capsys):
 
 
 def test_running_out_of_memory_gets_one_line(finished_run, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(
-        DDPMPipeline, "sample_numbered", lambda *arguments, **options: torch.empty(2**60, dtype=torch.uint8)
-    )
+    monkeypatch.setattr(DDPMPipeline, "__call__", lambda *arguments, **options: torch.empty(2**60, dtype=torch.uint8))
     assert "out of memory" in refusal(capsys, "sample", finished_run, "--output_dir", tmp_path)
 
 

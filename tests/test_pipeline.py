@@ -9,9 +9,9 @@ from PIL import Image
 from support import ROOT, make_pipeline, python, quick_config, random_pixels, seeded
 
 from ddpm_hf import DDPMPipeline, DDPMScheduler, EvaluationConfig, InputError, evaluate, load_pipeline, train
-from ddpm_hf.classes import label_rows
 from ddpm_hf.errors import RunError
-from ddpm_hf.notes import write_note
+from ddpm_hf.models.classes import label_rows
+from ddpm_hf.models.notes import write_note
 
 EXACT = {"output_type": "np", "precision": "fp32"}
 
@@ -259,7 +259,7 @@ class TestClassLabels:
         pipe = load_pipeline(tmp_path)
         if not is_recorded:
             write_note(pipe.unet, "no_class_trained", None)
-        with pytest.raises(InputError, match="--label_dropout"):
+        with pytest.raises(InputError, match="label_dropout"):
             pipe(class_labels="cat", guidance_scale=2)
         with pytest.raises(InputError, match="needs class_labels"):
             pipe(num_inference_steps=2)

@@ -14,7 +14,7 @@ from support import WEIGHTS, at_step, cli, contents, make_pipeline, quick_config
 from ddpm_hf import InputError, load_pipeline, push, train
 from ddpm_hf.hub.card import SavedModel, render_card
 from ddpm_hf.hub.card_text import CardText
-from ddpm_hf.notes import write_note
+from ddpm_hf.models.notes import write_note
 
 LATEST = {"resume_from_checkpoint": "latest"}
 QUICK_TUNE = ["--step_counts", 4, "--num_images", 8]

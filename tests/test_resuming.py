@@ -27,8 +27,9 @@ from ddpm_hf import InputError, load_pipeline, train
 from ddpm_hf.errors import RunError
 from ddpm_hf.runs import run_folder
 from ddpm_hf.runs.checkpoints import newest_whole
-from ddpm_hf.training import learner
 from ddpm_hf.training.interrupts import Interrupted
+from ddpm_hf.training.step import Stepper
+from ddpm_hf.training.tasks.denoising.task import DenoisingTask
 
 SCRIPT = ROOT / "examples/train.py"
 LATEST = {"resume_from_checkpoint": "latest"}
@@ -66,9 +67,9 @@ def test_a_run_extends_as_if_it_had_been_longer(run, pictures, tmp_path, caplog)
 
 def test_conflicts_are_named(run, pictures, tmp_path):
     for data, options, cause in [
-        (pictures, {"model": "small"}, "--model is small"),
-        (pictures, {"prediction_type": "epsilon"}, "--prediction_type"),
-        (pictures, {"class_conditional": True}, "--class_conditional"),
+        (pictures, {"model": "small"}, "model is small"),
+        (pictures, {"prediction_type": "epsilon"}, "prediction_type"),
+        (pictures, {"class_conditional": True}, "class_conditional"),
         (pictures, {"resolution": 16}, "other data"),
         (write_pictures(tmp_path / "other", 20), {}, "other data"),
     ]:
@@ -122,17 +123,17 @@ def test_going_back_sets_later_checkpoints_aside(run, pictures):
 
 
 def test_a_bad_step_reaches_nothing_and_many_stop_the_run(pictures, tmp_path, monkeypatch):
-    loss, step, bad, now = learner.Learner._loss, learner.Learner.step, {4}, []
-    monkeypatch.setattr(learner.Learner, "step", lambda self, *at: now.append(at[0]) or step(self, *at))
+    loss, step, bad, now = DenoisingTask.loss, Stepper.step, {4}, []
+    monkeypatch.setattr(Stepper, "step", lambda self, *at: now.append(at[0]) or step(self, *at))
     monkeypatch.setattr(
-        learner.Learner, "_loss", lambda self, *inputs: loss(self, *inputs) * (torch.nan if now[-1] in bad else 1)
+        DenoisingTask, "loss", lambda self, *inputs: loss(self, *inputs) * (torch.nan if now[-1] in bad else 1)
     )
     for steps in (3, 4):
         train(quick_config(pictures, tmp_path, max_train_steps=steps, adam_weight_decay=0.1, **LATEST))
     before, after = whole_state(tmp_path, 3), whole_state(tmp_path, 4)
     assert_identical(after, before | {"bad_streak": torch.tensor(1.0)})
     bad.update(range(1000))
-    with pytest.raises(RunError, match="--learning_rate"):
+    with pytest.raises(RunError, match="learning_rate"):
         train(quick_config(pictures, tmp_path, max_train_steps=1000, checkpointing_steps=1, **LATEST))
     assert not (tmp_path / "checkpoint-5").exists()
 

@@ -17,9 +17,11 @@ from support import ROOT, assert_identical, at_step, cli, contents, quick_config
 from ddpm_hf import DDPMPipeline, InputError, TrainConfig, load_pipeline, train
 from ddpm_hf.runs.checkpoints import read_state
 from ddpm_hf.runs.log import LogFile
-from ddpm_hf.training import steward
+from ddpm_hf.training.callbacks.export import Export
 from ddpm_hf.training.interrupts import Interrupted
-from ddpm_hf.training.settings import RunSettings, fill_in
+from ddpm_hf.training.settings import fill_in
+from ddpm_hf.training.tasks.denoising.settings import DenoisingSettings
+from ddpm_hf.training.tasks.denoising.task import DenoisingTask
 
 LATEST = {"resume_from_checkpoint": "latest"}
 
@@ -41,11 +43,11 @@ def test_flags_that_are_left_out_keep_the_runs_values(pictures, tmp_path):
 
 
 def test_every_flag_is_recorded_or_is_known_not_to_be():
-    places = {"train_data_dir", "dataset_name", "cache_dir", "output_dir", "hub_token"}
+    places = {"train_data_dir", "dataset_name", "cache_dir", "output_dir", "hub_token", "device"}
     actions = {"overwrite_output_dir", "resume_from_checkpoint", "push_to_hub", "hub_overwrite", "allow_pickle"}
     in_the_model = {"resolution", "channels", "model", "model_config_name_or_path", "pretrained_model_name_or_path"}
     in_the_model |= {"dropout", "prediction_type", "variance_type", "ddpm_num_steps", "ddpm_beta_schedule"}
-    recorded = {spec.name for spec in fields(RunSettings)}
+    recorded = {spec.name for spec in fields(DenoisingSettings)}
     assert {spec.name for spec in fields(TrainConfig)} - recorded == places | actions | in_the_model | {"num_epochs"}
     assert all(spec.default is None for spec in fields(TrainConfig) if spec.name in recorded)
 
@@ -58,10 +60,10 @@ def test_other_processes_share_the_same_batch(before, now, batch, passes):
         "gradient_accumulation_steps": 1,
         "processes": before,
     }
-    config = fill_in(TrainConfig(train_data_dir="photos"), earlier, now)
+    config = fill_in(TrainConfig(train_data_dir="photos"), DenoisingSettings, earlier, now)
     assert (config.train_batch_size, config.gradient_accumulation_steps) == (batch, passes)
     with pytest.raises(InputError, match="shared evenly"):
-        fill_in(TrainConfig(train_data_dir="photos"), earlier, 3)
+        fill_in(TrainConfig(train_data_dir="photos"), DenoisingSettings, earlier, 3)
 
 
 def test_a_finished_run_says_so_and_changes_nothing(run, pictures):
@@ -76,7 +78,7 @@ def test_a_run_that_was_killed_before_its_export_makes_it_with_the_settings_that
     pictures, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(steward.Steward, "finish", fail)
+        patch.setattr(Export, "on_train_end", fail)
         train(quick_config(pictures, tmp_path))
     assert not train(quick_config(pictures, tmp_path, learning_rate=0.5, **LATEST)).already_finished
     card = (tmp_path / "README.md").read_text()
@@ -112,7 +114,7 @@ def test_an_error_in_a_step_saves_the_steps_before_it(finished_run, pictures, tm
     assert_identical(whole_state(tmp_path, 6), whole_state(finished_run, 6))
 
 
-@pytest.mark.parametrize(("owner", "name"), [(steward, "sample_grid"), (LogFile, "append"), (DDPMPipeline, "tune")])
+@pytest.mark.parametrize(("owner", "name"), [(DenoisingTask, "preview"), (LogFile, "append"), (DDPMPipeline, "tune")])
 def test_logs_previews_and_tuning_neither_end_a_run_nor_skip_its_push(
     owner, name, hub, pictures, tmp_path, monkeypatch, caplog
 ):

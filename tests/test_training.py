@@ -8,9 +8,10 @@ from safetensors.torch import load_file
 from support import WEIGHTS, cli, make_pipeline, quick_config, quick_flags, refusal, seeded, whole_state, write_pictures
 
 from ddpm_hf import DDPMPipeline, InputError, create_unet, train
-from ddpm_hf.execution import Graph
-from ddpm_hf.training import learner, muon
+from ddpm_hf.models.execution import Graph
+from ddpm_hf.training import muon
 from ddpm_hf.training.schedules import EmaSchedule, RateSchedule
+from ddpm_hf.training.tasks.denoising.task import DenoisingTask
 
 
 def log_of(run):
@@ -40,7 +41,8 @@ def test_learns_a_picture_and_logs_it(tmp_path):
     colour = DDPMPipeline.from_pretrained(tmp_path / "run")(4, seeded(), 10, "np").images.mean((0, 1, 2)) * 255
     assert colour.tolist() == pytest.approx([230, 40, 120], abs=15)
     log = log_of(tmp_path / "run")
-    assert log[-2]["loss"] < log[0]["loss"] / 4 and log[-1]["held_out_loss"] == result.held_out_loss < 0.1
+    assert (log[0]["step"], log[0]["held_out_loss"] > 0.2) == (0, True)
+    assert log[-2]["loss"] < log[1]["loss"] / 4 and log[-1]["held_out_loss"] == result.held_out_loss < 0.1
     events = EventAccumulator(str(tmp_path / "run/logs/ddpm-hf")).Reload()
     assert [event.step for event in events.Scalars("loss")] == list(range(10, 101, 10)) and events.Images("samples")
     assert cli("figure", "loss", tmp_path / "run", "--output", tmp_path / "loss.png")["files"]
@@ -48,20 +50,19 @@ def test_learns_a_picture_and_logs_it(tmp_path):
 
 def test_paper_recipe_is_a_plain_loop_with_the_papers_numbers(pictures, tmp_path, monkeypatch):
     """The draws are recorded, and replayed through stock diffusers and plain PyTorch."""
-    draws, start, loss = [], [], learner.Learner._loss
+    draws, start, loss = [], [], DenoisingTask.loss
 
-    def recording(self, x0, t, *more):
-        start.append(start[0] if start else copy.deepcopy(self.model.unet))
-        with torch.random.fork_rng():
-            draws.append((x0, t, torch.randn_like(x0)))
-        return loss(self, x0, t, *more)
+    def recording(self, network, batch):
+        start.append(start[0] if start else copy.deepcopy(self.network.unet))
+        draws.append(batch.rows[:3])
+        return loss(self, network, batch)
 
-    monkeypatch.setattr(learner.Learner, "_loss", recording)
+    monkeypatch.setattr(DenoisingTask, "loss", recording)
     train(quick_config(pictures, tmp_path, recipe="paper", mixed_precision="no", lr_warmup_steps=4))
     unet, scheduler = start[0], diffusers.DDPMScheduler()
     average, adam = dict.fromkeys(unet.state_dict(), 0), torch.optim.Adam(unet.parameters())
-    for step, (x0, t, noise) in enumerate(draws, 1):
-        adam.param_groups[0]["lr"] = 2e-4 * min(1, step / 4)
+    for number, (x0, t, noise) in enumerate(draws, 1):
+        adam.param_groups[0]["lr"] = 2e-4 * min(1, number / 4)
         adam.zero_grad()
         (unet(scheduler.add_noise(x0, noise, t), t).sample - noise).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
@@ -79,7 +80,7 @@ def test_the_step_that_cuda_records_is_the_plain_step(pictures, tmp_path, monkey
     options |= {"adam_epsilon": 1e-3, "adam_weight_decay": 0.1}
     train(quick_config(pictures, tmp_path / "plain", **options))
     calls = []
-    monkeypatch.setattr(learner, "can_record", lambda network, settings: True)
+    monkeypatch.setattr("ddpm_hf.training.step.can_record", lambda task: True)
     monkeypatch.setattr(Graph, "run", lambda self, function, *inputs: calls.append(self) or function(*inputs))
     train(quick_config(pictures, tmp_path / "recorded", **options))
     assert len(calls) == 6 * 3 and len(set(calls)) == 2
@@ -131,8 +132,8 @@ def test_rates_are_diffusers(shape):
 
 def test_ema_flags_mean_what_they_do_in_diffusers():
     stock = diffusers.EMAModel([], decay=0.99, use_ema_warmup=True, inv_gamma=2.0, power=0.7)
-    for step in (1, 2, 50, 10**6):
-        assert EmaSchedule(0.99, 16, 2.0, 0.7).at(step) == pytest.approx(stock.get_decay(step))
+    for number in (1, 2, 50, 10**6):
+        assert EmaSchedule(0.99, 16, 2.0, 0.7).at(number) == pytest.approx(stock.get_decay(number))
 
 
 @pytest.mark.parametrize("exponent", [5, 16])
@@ -194,7 +195,7 @@ def test_a_command_line_for_diffusers_script_runs(tmp_path, capsys):
 def test_bad_settings_stop_before_training(pictures, tmp_path, capsys):
     for options, cause in [({"resolution": 30}, "28 or 32"), ({"logger": "nonesuch"}, "--logger")]:
         assert cause in refusal(capsys, "train", *quick_flags(pictures, tmp_path, **options))
-    with pytest.raises(InputError, match="--train_batch_size"):
+    with pytest.raises(InputError, match="train_batch_size"):
         quick_config(pictures, tmp_path, train_batch_size=0)
 
 
@@ -223,7 +224,7 @@ class TestFineTuning:
         )
 
     def test_another_target_is_a_named_conflict(self, pipe, pictures, tmp_path):
-        with pytest.raises(InputError, match="--prediction_type is epsilon"):
+        with pytest.raises(InputError, match="prediction_type is epsilon"):
             self.tuned(pipe, pictures, tmp_path, prediction_type="epsilon")
 
 

@@ -5,22 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = [
+    "Conditioning",
     "DDPMPipeline",
     "DDPMScheduler",
     "DataConfig",
     "EvaluationConfig",
     "InputError",
+    "RunError",
+    "SampleConfig",
+    "TrainCallback",
     "TrainConfig",
+    "TrainResult",
+    "TrainState",
     "create_unet",
     "evaluate",
     "load_pipeline",
     "push",
+    "sample",
     "train",
 ]
 
 # Names load on first use, so that `ddpm-hf --help` answers without importing torch.
 _HOMES = {
-    "DDPMPipeline": "pipeline",
+    "DDPMPipeline": "pipeline.pipeline",
     "DDPMScheduler": "scheduler",
     "DataConfig": "data.config",
     "EvaluationConfig": "evaluation.config",
@@ -28,22 +35,35 @@ _HOMES = {
     "TrainConfig": "training.config",
     "create_unet": "unet",
     "evaluate": "evaluation.scores",
-    "load_pipeline": "loading",
+    "load_pipeline": "pipeline.loading",
     "push": "hub.upload",
-    "train": "training.run",
+    "train": "training.tasks.denoising.setup",
+    "Conditioning": "models.conditioning",
+    "RunError": "errors",
+    "SampleConfig": "pipeline.config",
+    "TrainCallback": "training.callbacks.base",
+    "TrainResult": "training.run",
+    "TrainState": "training.state",
+    "sample": "pipeline.folders",
 }
 
 if TYPE_CHECKING:
     from .data.config import DataConfig
-    from .errors import InputError
+    from .errors import InputError, RunError
     from .evaluation.config import EvaluationConfig
     from .evaluation.scores import evaluate
     from .hub.upload import push
-    from .loading import load_pipeline
-    from .pipeline import DDPMPipeline
+    from .models.conditioning import Conditioning
+    from .pipeline.config import SampleConfig
+    from .pipeline.folders import sample
+    from .pipeline.loading import load_pipeline
+    from .pipeline.pipeline import DDPMPipeline
     from .scheduler import DDPMScheduler
+    from .training.callbacks.base import TrainCallback
     from .training.config import TrainConfig
-    from .training.run import train
+    from .training.run import TrainResult
+    from .training.state import TrainState
+    from .training.tasks.denoising.setup import train
     from .unet import create_unet
 
 

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
+_speaks_in_flags = False
+
 
 class InputError(ValueError):
     """Something that the user gave cannot be used; the message names it and the way out."""
@@ -16,6 +18,25 @@ class RunError(RuntimeError):
     """A job that started could not finish; the message says what was kept and what to do."""
 
     exit_code = 1
+
+
+def speak_in_flags(on: bool) -> None:
+    """The command line turns this on while a command runs."""
+    global _speaks_in_flags
+    _speaks_in_flags = on
+
+
+def speaks_in_flags() -> bool:
+    return _speaks_in_flags
+
+
+def flag(name: str, value: object = None) -> str:
+    """A setting as its caller would write it: `--seed 3` on the command line, and `seed=3` in Python."""
+    if not _speaks_in_flags:
+        return name if value is None else f"{name}={value!r}"
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}" if value is None else f"--{name} {value}"
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

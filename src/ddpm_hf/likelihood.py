@@ -12,10 +12,9 @@ from torch import Tensor
 
 from .diffusion import Diffusion
 from .errors import InputError
-from .execution import reusing_memory
 from .objectives import bound_term, prior_term
+from .runtime.seeds import Purpose, addressed_generator
 from .samplers import Denoiser
-from .seeds import Purpose, addressed_generator
 
 TABLE_ROWS = 10
 # The terms fall off roughly as a power of t, so the first are all evaluated and later strata grow geometrically.
@@ -65,8 +64,7 @@ class Estimator:
         A picture's draws follow from its number, whatever batch or process it is in.
         """
         rows = [prior_term(self.diffusion, x0)[:, None].expand(-1, 3)]
-        with reusing_memory(x0.device):
-            rows += [self._measure_stratum(stratum, denoiser, x0, numbers, tick) for stratum in self.strata]
+        rows += [self._measure_stratum(stratum, denoiser, x0, numbers, tick) for stratum in self.strata]
         return torch.stack(rows, dim=1).cpu()
 
     def _measure_stratum(

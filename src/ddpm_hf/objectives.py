@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .diffusion import Diffusion, Gaussian, Prediction
 from .diffusion.process import per_picture
-from .errors import InputError, check_choice
+from .errors import InputError, check_choice, flag
 
 LOSSES = ("balanced", "simple", "bound", "hybrid")
 # `balanced` draws t in proportion to ᾱ, which weights v's error as L_simple weights ε's. On top come a floor,
@@ -90,9 +90,13 @@ class Objective:
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LOSSES)
         if self.loss == "hybrid" and not self.diffusion.learns_variance:
-            raise InputError("--loss hybrid trains a variance: add --variance_type learned_range")
+            raise InputError(
+                f"{flag('loss', 'hybrid')} trains a variance: add {flag('variance_type', 'learned_range')}"
+            )
         if self.loss == "simple" and self.diffusion.learns_variance:
-            raise InputError("--loss simple would leave the learned variance untrained: use --loss hybrid")
+            raise InputError(
+                f"{flag('loss', 'simple')} would leave the learned variance untrained: use {flag('loss', 'hybrid')}"
+            )
 
     @cached_property
     def _cumulative(self) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from diffusers import UNet2DModel
 from torch import nn
 
-from .errors import InputError, check_choice, check_range
+from .errors import InputError, check_choice, check_range, flag
 
 MIN_LEVELS = 3
 MAX_SIDE = 2048
@@ -42,9 +42,14 @@ def create_unet(
     out_channels: int | None = None,
     **overrides: Any,
 ) -> UNet2DModel:
-    """A preset with the paper's initialisation, its depth fitted to `sample_size` (height, width).
+    """A preset with the paper's initialisation, its depth fitted to the size.
 
-    `overrides` are any other arguments of `UNet2DModel`.
+    Args:
+        preset: `tiny`, `small`, or the paper's `cifar10` or `lsun256`.
+        sample_size: A side, or (height, width). Default: the preset's own.
+        in_channels: The channels of x_t.
+        out_channels: Default: as many; twice as many for a learned variance.
+        overrides: Any other arguments of `UNet2DModel`.
     """
     check_choice("preset", preset, PRESETS)
     check_range("in_channels", in_channels, 1, whole=True)
@@ -92,7 +97,8 @@ def as_pair(size: Any) -> tuple[int, int]:
     return height, width
 
 
-def picture_shape(unet: UNet2DModel) -> tuple[int, int, int]:
+def sample_shape(unet: UNet2DModel) -> tuple[int, int, int]:
+    """(C, H, W) of x_t."""
     if unet.config.sample_size is None:
         raise InputError("the network's config has no sample_size, so the size of its pictures is unknown")
     return unet.config.in_channels, *as_pair(unet.config.sample_size)
@@ -109,7 +115,7 @@ def check_size(size: tuple[int, int], levels: int) -> None:
         nearest = dict.fromkeys(str(h) if h == w else f"{h}x{w}" for h, w in (below, above))
         raise InputError(
             f"the network cannot take {size[0]}x{size[1]} pictures (height x width): each side must be a "
-            f"multiple of {step}. The nearest that work: --resolution {' or '.join(nearest)}"
+            f"multiple of {step}. The nearest that work: {flag('resolution')} {' or '.join(nearest)}"
         )
 
 

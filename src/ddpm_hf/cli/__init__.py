@@ -7,13 +7,15 @@ import json
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
 from .. import __version__
-from ..errors import InputError, RunError, first_line, is_out_of_memory
-from ..exits import forgiving_output
+from ..errors import InputError, RunError, first_line, is_out_of_memory, speak_in_flags
+from ..runtime.allocator import keep_freed_memory
+from ..runtime.exits import forgiving_output
 from . import demo, evaluate, figure, inspect, push, sample, train, tune
 from .arguments import Parser, Report
 
@@ -58,19 +60,37 @@ def main(argv: Sequence[str] | None = None) -> int:
         _finish(sys.stdout, "")
         _finish(sys.stderr, "")
         return outcome
-    text = json.dumps(outcome.data) if args.json else "\n".join(outcome.lines)
+    text = json.dumps(outcome.data, default=os.fspath) if args.json else "\n".join(outcome.lines)
     is_printed = _finish(sys.stdout, f"{text}\n")
     _finish(sys.stderr, "" if is_printed else "ddpm-hf: cannot write the result to stdout\n")
     return 0 if is_printed or outcome.is_on_disk else 1
 
 
+class _BesideBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm.auto import tqdm
+
+        with tqdm.external_write_mode(sys.stderr):
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _tune_process(computes: bool) -> None:
+    """A command owns its process; a library call does not, and changes none of this."""
+    gc.set_threshold(100_000)  # the collector otherwise takes a sixth of the time that importing diffusers does
+    if computes:
+        keep_freed_memory()
+    # Pillow warns from 89 megapixels, which cameras exceed; `images.raster` holds the limit.
+    warnings.filterwarnings("ignore", ".*decompression bomb")
+
+
 def _run(args: argparse.Namespace) -> Report | int:
     """The report to print, or else the exit code."""
     speaks = os.environ.get("RANK", "0") == "0"
-    logger, handler = logging.getLogger("ddpm_hf"), logging.StreamHandler()
+    logger, handler = logging.getLogger("ddpm_hf"), _BesideBars()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if speaks else logging.ERROR)
-    gc.set_threshold(100_000)  # the collector otherwise takes a sixth of the time that importing diffusers does
+    _tune_process(computes="device" in args)
+    speak_in_flags(True)
     try:
         with _stdout_to_stderr():
             report = args.run(args)
@@ -85,6 +105,7 @@ def _run(args: argparse.Namespace) -> Report | int:
     except KeyboardInterrupt:
         return 130
     finally:
+        speak_in_flags(False)
         logger.removeHandler(handler)
     return report if speaks else 0
 

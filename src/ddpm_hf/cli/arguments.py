@@ -1,17 +1,16 @@
 """What the commands share: flags from a config class, and the shape of a result."""
 
 import argparse
-import os
-from collections.abc import Callable
-from dataclasses import fields
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar, get_args
+from collections import defaultdict
+from dataclasses import Field, fields
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from ..choices import PICKLE_HELP
 from ..errors import InputError
+from ..runtime.options import Options, value_types
 
-Config = TypeVar("Config")
+Config = TypeVar("Config", bound=Options)
 MODEL_HELP = "a Hub id, a model folder, a run folder or one of its checkpoints"
+LAST_GROUPS = ("model files", "hardware", "publishing")
 
 
 class Report(NamedTuple):
@@ -25,40 +24,39 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
 
-def at_least(lowest: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"must be at least {lowest}; got {text}")
-        return int(text)
-
-    return whole_number
-
-
-def path(text: str) -> Path:
-    """A shell leaves `~` alone after `--flag=`."""
-    if not text.strip():
-        raise argparse.ArgumentTypeError("is empty, as when a shell variable is not set")
-    return Path(os.path.expanduser(text))
-
-
-def add_config(parser: argparse.ArgumentParser, config: type) -> None:
-    group: Any = parser
+def add_config(parser: argparse.ArgumentParser, config: type[Options]) -> None:
+    """A flag for each field."""
+    groups: dict[str | None, list[Field]] = defaultdict(list)
+    title = None
     for spec in fields(config):
-        about, kinds = spec.metadata, get_args(spec.type) or (spec.type,)
-        if about["group"]:
-            group = parser.add_argument_group(about["group"])
-        shows_default = about["default"] is not None and about["default"] is not False
-        text = about["help"].replace("%", "%%") + (f" (default: {about['default']})" if shows_default else "")
-        if bool in kinds:
-            how: dict[str, Any] = {"action": "store_true" if spec.default is False else argparse.BooleanOptionalAction}
-        else:
-            how = {"type": kinds[0], "choices": about["choices"], "metavar": None if about["choices"] else "X"}
-        group.add_argument(f"--{spec.name}", default=spec.default, help=text, **how)
+        title = spec.metadata["group"] or title
+        groups[title].append(spec)
+    for title in sorted(groups, key=lambda title: title in LAST_GROUPS):
+        group = parser.add_argument_group(title) if title else parser
+        for spec in groups[title]:
+            group.add_argument(f"--{spec.name}", default=spec.default, help=_help(spec), **_syntax(spec))
+
+
+def _help(spec: Field) -> str:
+    text, default = spec.metadata["help"].replace("%", "%%"), spec.metadata["default"]
+    return text if default is None or default is False else f"{text} (default: {default})"
+
+
+def _syntax(spec: Field) -> dict[str, Any]:
+    kinds, is_list = value_types(spec)
+    if bool in kinds:
+        return {"action": "store_true" if spec.default is False else argparse.BooleanOptionalAction}
+    choices = spec.metadata["choices"]
+    return {
+        "type": kinds[0],
+        "choices": choices,
+        "metavar": None if choices else "X",
+        "nargs": "+" if is_list else None,
+    }
 
 
 def add_model(parser: argparse.ArgumentParser, more: str = "") -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP + more)
-    parser.add_argument("--allow_pickle", action="store_true", help=PICKLE_HELP)
 
 
 def add_data_shorthand(parser: argparse.ArgumentParser) -> None:
@@ -66,8 +64,8 @@ def add_data_shorthand(parser: argparse.ArgumentParser) -> None:
 
 
 def read_config(args: argparse.Namespace, config: type[Config]) -> Config:
-    values = {spec.name: getattr(args, spec.name) for spec in fields(config)}  # type: ignore[arg-type]
-    if getattr(args, "data", None) is not None:
+    values = {spec.name: getattr(args, spec.name) for spec in fields(config)}
+    if getattr(args, "data", None) is not None and "dataset_name" in values:
         if values["dataset_name"] or values["train_data_dir"]:
             raise InputError(f"the data is named twice: as {args.data} and by a flag")
         values["dataset_name"] = args.data

@@ -1,13 +1,25 @@
 """Train on the bundled Fashion-MNIST pictures, save, reload, and write a grid of samples."""
 
 import argparse
+from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
+from typing import Any
 
+from ..runtime.options import DeviceOptions, option
 from ..training.config import TrainConfig
-from .arguments import Report, at_least, path
+from .arguments import Report, add_config, read_config
 
 CREDIT = "Fashion-MNIST by Han Xiao, Kashif Rasul and Roland Vollgraf (Zalando Research), MIT licence"
 PICTURES = str(files("ddpm_hf.data") / "fashion_mnist" / "fashion_mnist.parquet")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoOptions(DeviceOptions):
+    output_dir: str | Path = option("ddpm-demo", "where the model and its grid go", group="run")
+    max_train_minutes: float = option(2.5, "stop after this much training")
+    max_train_steps: int | None = option(None, "stop sooner, at this step")
+    overwrite_output_dir: bool = option(False, "replace a run that is not a demo")
 
 
 class DemoConfig(TrainConfig):
@@ -15,32 +27,21 @@ class DemoConfig(TrainConfig):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output_dir", type=path, default="ddpm-demo", help="default: %(default)s")
-    parser.add_argument("--max_train_minutes", type=float, default=2.5, help="default: %(default)s")
-    parser.add_argument("--max_train_steps", type=at_least(1), help="stop sooner than that")
-    parser.add_argument("--overwrite_output_dir", action="store_true", help="replace a run that is not a demo")
+    add_config(parser, DemoOptions)
 
 
 def run(args: argparse.Namespace) -> Report:
-    from ..hub.export import sample_grid
-    from ..loading import load_pipeline
+    options = read_config(args, DemoOptions)
+    from .. import load_pipeline, train
+    from ..hub.grids import sample_grid
     from ..runs.names import GRID
     from ..runs.pictures import write_sheet
     from ..runs.run_folder import read_marker
-    from ..training.run import train
 
-    holds_a_demo = read_marker(args.output_dir).get("command") == DemoConfig.command
-    result = train(
-        DemoConfig(
-            dataset_name=PICTURES,
-            data_credit=CREDIT,
-            model="tiny",
-            output_dir=args.output_dir,
-            overwrite_output_dir=args.overwrite_output_dir or holds_a_demo,
-            max_train_minutes=args.max_train_minutes,
-            max_train_steps=args.max_train_steps,
-        )
-    )
-    sheet = write_sheet(sample_grid(load_pipeline(args.output_dir), 64, 20), args.output_dir, GRID)
-    data = {"output_dir": str(args.output_dir), "grid": str(sheet), "steps": result.steps}
+    holds_a_demo = read_marker(Path(options.output_dir)).get("command") == DemoConfig.command
+    flags: dict[str, Any] = vars(options) | {"overwrite_output_dir": options.overwrite_output_dir or holds_a_demo}
+    result = train(DemoConfig(dataset_name=PICTURES, data_credit=CREDIT, model="tiny", **flags))
+    samples = sample_grid(load_pipeline(result.output_dir, device=options.device), 64, 20)
+    sheet = write_sheet(samples, result.output_dir, GRID)
+    data = {"output_dir": result.output_dir, "grid": sheet, "steps": result.steps}
     return Report(data, [f"Trained {result.steps:,} steps. Open {sheet}"], is_on_disk=True)

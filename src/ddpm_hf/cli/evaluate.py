@@ -3,29 +3,35 @@
 import argparse
 import logging
 import os
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError, RunError
 from ..evaluation.config import EvaluationConfig
-from .arguments import MODEL_HELP, Report, add_config, add_data_shorthand, read_config
+from ..runtime.options import option
+from .arguments import Report, add_config, add_data_shorthand, add_model, read_config
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(EvaluationConfig):
+    write_card: bool = option(False, "record the scores in the model card's metadata", group="scores")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; or a folder of samples")
+    add_model(parser, "; or a folder of samples")
     add_data_shorthand(parser)
-    add_config(parser, EvaluationConfig)
-    parser.add_argument("--write_card", action="store_true", help="record the scores in the model card's metadata")
+    add_config(parser, EvaluateOptions)
 
 
 def run(args: argparse.Namespace) -> Report:
-    config = read_config(args, EvaluationConfig)
+    config = read_config(args, EvaluateOptions)
     from ..evaluation.scores import evaluate
-    from ..loading import resolve_model
+    from ..pipeline.loading import resolve_model
     from ..runs.model_folder import ModelFolder
 
-    if not args.write_card or os.environ.get("RANK", "0") != "0":
+    if not config.write_card or os.environ.get("RANK", "0") != "0":
         return _report(evaluate(args.model, config))
     folder = ModelFolder(resolve_model(args.model))
     if folder.card_name is None:

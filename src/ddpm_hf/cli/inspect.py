@@ -2,22 +2,29 @@
 
 import argparse
 from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 
 from ..data.config import DataConfig
 from ..runs.names import GRID
-from .arguments import Report, add_config, add_data_shorthand, at_least, path, read_config
+from ..runtime.options import option
+from .arguments import Report, add_config, add_data_shorthand, read_config
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(DataConfig):
+    output_dir: str | Path | None = option(None, f"write the first pictures here, with {GRID}", group="pictures")
+    num_images: int = option(64, "how many of them", within=(1,))
+    overwrite_output_dir: bool = option(False, "replace earlier pictures there")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_data_shorthand(parser)
-    add_config(parser, DataConfig)
-    parser.add_argument("--output_dir", type=path, help=f"write the first pictures here, numbered, with {GRID}")
-    parser.add_argument("--num_images", type=at_least(1), default=64, help="how many (default: %(default)s)")
-    parser.add_argument("--overwrite_output_dir", action="store_true", help="replace earlier pictures there")
+    add_config(parser, InspectOptions)
 
 
 def run(args: argparse.Namespace) -> Report:
-    config = read_config(args, DataConfig)
+    config = read_config(args, InspectOptions)
     import numpy as np
     import torch
 
@@ -26,13 +33,13 @@ def run(args: argparse.Namespace) -> Report:
     from ..data.sources import open_source
     from ..images import grid, to_pil
     from ..runs.pictures import PictureFolder
-    from ..storage import cache_root
+    from ..runtime.storage import cache_root
 
     source = open_source(config)
-    with PictureFolder(args.output_dir) if args.output_dir else nullcontext() as folder:
+    with PictureFolder(config.output_dir) if config.output_dir else nullcontext() as folder:
         if folder:
             folder.protect(source.files())
-            folder.check_room(min(args.num_images, len(source)), args.overwrite_output_dir)
+            folder.check_room(min(config.num_images, len(source)), config.overwrite_output_dir)
         pictures = prepare(source, config, choose_size(source, config), config.channels)
         chosen, columns = class_sheet(pictures)
         cells = [
@@ -40,7 +47,7 @@ def run(args: argparse.Namespace) -> Report:
             for index in chosen
         ]
         if folder:
-            shown = np.arange(min(args.num_images, len(pictures)))
+            shown = np.arange(min(config.num_images, len(pictures)))
             batches = (to_pil(pictures.batch(shown[start : start + 64])) for start in shown[::64])
             sheet = folder.write_all(batches, lambda first: grid(cells if source.class_names else first, columns))
         else:

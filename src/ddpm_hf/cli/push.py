@@ -1,24 +1,35 @@
 """Upload a model and its card to the Hub, and nothing else."""
 
 import argparse
+from dataclasses import dataclass
 
-from .arguments import Report, add_model
+from ..errors import InputError
+from ..runtime.options import HubOptions, ModelOptions, option_of
+from .arguments import Report, add_config, add_model, read_config
+
+
+@dataclass(frozen=True, kw_only=True)
+class PushOptions(HubOptions):
+    allow_pickle: bool = option_of(ModelOptions, "allow_pickle")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--hub_model_id", required=True, help="org/name")
-    parser.add_argument("--hub_private_repo", action="store_true", help="make the repository private")
-    parser.add_argument(
-        "--hub_overwrite", action="store_true", help="replace an unrelated model, or a card edited on the Hub"
-    )
-    parser.add_argument("--hub_token", help="default: the token you logged in with")
+    add_config(parser, PushOptions)
 
 
 def run(args: argparse.Namespace) -> Report:
+    options = read_config(args, PushOptions)
+    if not options.hub_model_id:
+        raise InputError("name the repository with --hub_model_id org/name")
     from ..hub.upload import push
 
     repo_id = push(
-        args.model, args.hub_model_id, args.hub_private_repo, args.hub_token, args.hub_overwrite, args.allow_pickle
+        args.model,
+        options.hub_model_id,
+        private=bool(options.hub_private_repo),
+        token=options.hub_token,
+        hub_overwrite=options.hub_overwrite,
+        allow_pickle=options.allow_pickle,
     )
     return Report({"repo_id": repo_id}, [f"Pushed to {repo_id}"], is_on_disk=True)

@@ -1,36 +1,48 @@
 """Save a copy of a model with its fast sampler fitted."""
 
 import argparse
+from dataclasses import dataclass
 from pathlib import Path
 
-from .arguments import Report, add_model, at_least, path
+from ..errors import InputError
+from ..runtime.options import ModelOptions, option
+from .arguments import Report, add_config, add_model, read_config
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneOptions(ModelOptions):
+    output_dir: str | Path | None = option(None, "a new folder for the copy (required)", group="tuning")
+    overwrite_output_dir: bool = option(False, "replace the model that is there")
+    step_counts: list[int] | None = option(None, "step counts to fit for (default: 4 5 6 8 10 12 15 20)", within=(1,))
+    num_images: int | None = option(None, "trajectories: half to fit, half to check (default: 64)", within=(4,))
+    seed: int = option(0, "fixes their noise", within=(0,))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
     add_model(parser)
-    add("--output_dir", type=path, required=True, help="a new folder for the copy")
-    add("--overwrite_output_dir", action="store_true", help="replace the model that is there")
-    add("--step_counts", type=at_least(1), nargs="+", metavar="N", help="default: 4 5 6 8 10 12 15 20")
-    add("--num_images", type=at_least(4), help="trajectories: half to fit, half to check (default: 64)")
-    add("--seed", type=at_least(0), default=0, help="of their noise (default: %(default)s)")
+    add_config(parser, TuneOptions)
 
 
 def run(args: argparse.Namespace) -> Report:
+    options = read_config(args, TuneOptions)
+    if options.output_dir is None:
+        raise InputError("name a folder for the tuned copy with --output_dir")
     from ..hub.export import export_copy
     from ..hub.origin import Origin
-    from ..loading import load_resolved, resolve_model
+    from ..pipeline.loading import load_resolved, resolve_model
     from ..runs.model_folder import ModelFolder
+    from ..runtime.processes import start_processes
 
-    with ModelFolder(args.output_dir) as folder:
+    with ModelFolder(options.output_dir) as folder:
         location = resolve_model(args.model)
-        is_same_model = folder.check_takes_copy_of(Path(location), args.overwrite_output_dir)
-        pipeline, origin = load_resolved(location, allow_pickle=args.allow_pickle), Origin.of(location)
-        fits = pipeline.tune(args.step_counts, args.num_images, args.seed)
+        is_same_model = folder.check_takes_copy_of(Path(location), options.overwrite_output_dir)
+        pipeline = load_resolved(location, None, start_processes(options).device, options.allow_pickle)
+        origin = Origin.of(location)
+        fits = pipeline.tune(options.step_counts, options.num_images, options.seed)
         export_copy(pipeline, origin, folder, is_same_model)
     errors = {count: {"before": fit.error_before, "after": fit.error} for count, fit in fits.items()}
     lines = [
         f"{count} steps: error {fit.error_before:.2f} -> {fit.error:.2f} grey levels" for count, fit in fits.items()
     ]
-    lines.append(f"Saved {args.output_dir}; other step counts keep the default mix")
-    return Report({"output_dir": str(args.output_dir), "errors": errors}, lines)
+    lines.append(f"Saved {options.output_dir}; other step counts keep the default mix")
+    return Report({"output_dir": options.output_dir, "errors": errors}, lines)

@@ -15,9 +15,9 @@ from typing import IO, Any
 import xxhash
 from filelock import FileLock
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, flag
 from ..images.decoding import diagnose
-from ..storage import new_cache_folder
+from ..runtime.storage import new_cache_folder
 from .folders import TAR_SUFFIXES, TIFF_SUFFIXES
 from .rows import stamp_files
 
@@ -127,7 +127,9 @@ class Archive:
         with FileLock(f"{folder}.lock"):
             if not (folder / stamp).exists():
                 if size > shutil.disk_usage(self._cache).free:
-                    raise InputError(f"unpacking {self.path} needs {size / 1e9:.1f} GB; choose another --cache_dir")
+                    raise InputError(
+                        f"unpacking {self.path} needs {size / 1e9:.1f} GB; choose another {flag('cache_dir')}"
+                    )
                 with new_cache_folder(folder) as staging, (staging / stamp).open("wb") as target:
                     fill(target)
         return str(folder / stamp)

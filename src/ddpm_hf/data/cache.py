@@ -17,12 +17,12 @@ import torch
 import xxhash
 from filelock import FileLock
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ..errors import InputError, first_line, is_out_of_memory
+from ..errors import InputError, first_line, flag, is_out_of_memory
 from ..images import from_pixels, read_pixels
 from ..images.ranges import EVERY_KIND, Ranges, Survey, declared_range, range_of
-from ..storage import cache_root, new_cache_folder
+from ..runtime.progress import progress_bar
+from ..runtime.storage import cache_root, new_cache_folder
 from .config import DataConfig
 from .rows import Row, Source
 
@@ -176,7 +176,7 @@ def _cached(source: Source, stamp: str, layout: _Layout, config: DataConfig) -> 
                 (staging / "index.json").write_text(json.dumps(index | {"stamp": stamp}))
             opened = _open(folder, stamp, layout)
     if opened is None:
-        raise InputError(f"the picture cache in {folder} cannot be read back; choose another --cache_dir")
+        raise InputError(f"the picture cache in {folder} cannot be read back; choose another {flag('cache_dir')}")
     return opened
 
 
@@ -195,7 +195,7 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
     if len(source) * row_bytes > shutil.disk_usage(folder).free:
         raise InputError(
             f"the decoded pictures need {math.ceil(len(source) * row_bytes / 1e6):,} MB, more than is free in "
-            f"{folder.parent}; lower --resolution or choose another --cache_dir"
+            f"{folder.parent}; lower {flag('resolution')} or choose another {flag('cache_dir')}"
         )
     threads = config.dataloader_num_workers or min(MAX_THREADS, os.cpu_count() or 1)
     extents, hashes, kept = np.empty((len(source), 2), np.int32), np.empty(len(source), np.uint64), 0
@@ -203,7 +203,7 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
     with (
         ThreadPoolExecutor(threads) as pool,
         (folder / "pixels.bin").open("wb") as file,
-        tqdm(total=len(source), desc="Decoding", unit=" pictures", delay=1, leave=False) as progress,
+        progress_bar("Decoding", len(source), unit=" pictures") as progress,
     ):
         while batch := list(islice(rows, 4 * threads * ROWS_PER_TASK)):
             tasks = [batch[start : start + ROWS_PER_TASK] for start in range(0, len(batch), ROWS_PER_TASK)]
@@ -229,5 +229,7 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
 
 def _check_damage(damaged: list[str], total: int, skip: bool | None) -> None:
     if damaged and (not skip or len(damaged) == total):
-        way_out = "No picture can be read" if skip else "Mend or remove such files, or pass --skip_damaged"
+        way_out = (
+            "No picture can be read" if skip else f"Mend or remove such files, or pass {flag('skip_damaged', True)}"
+        )
         raise InputError(f"cannot read {'; '.join(damaged[:5])}. {way_out}")

@@ -6,15 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..choices import CHANNEL_COUNTS
-from ..errors import InputError, check_range
-from ..options import check_options, option
+from ..errors import InputError, check_range, flag
+from ..runtime.choices import CHANNEL_COUNTS
+from ..runtime.options import Options, option
 
 MAX_RESOLUTION = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig:
+class DataConfig(Options):
+    """Where the pictures are and how to read them: the data flags of the commands, under the same names."""
+
     train_data_dir: str | Path | None = option(None, "a folder of pictures, searched to any depth", group="data")
     dataset_name: str | Path | None = option(None, "a Hub dataset id, or a local folder, archive, table or array")
     dataset_config_name: str | None = option(None, "the dataset's configuration, if it has several")
@@ -37,17 +39,12 @@ class DataConfig:
     dataloader_num_workers: int | None = option(0, "threads that decode pictures; 0 picks for you", within=(0, 256))
 
     def __post_init__(self) -> None:
-        check_options(self)
-        if self.dataset_name is None and self.train_data_dir is None:
-            raise InputError("name the pictures with --train_data_dir FOLDER or --dataset_name NAME")
+        super().__post_init__()
         if self.dataset_name is not None and self.train_data_dir is not None:
-            raise InputError("--train_data_dir has no effect beside --dataset_name; give one of them")
-        for name in ("train_data_dir", "dataset_name", "output_dir"):
-            if str(getattr(self, name, None)).strip() == "":
-                raise InputError(f"--{name} is empty, as when a shell variable is not set")
+            raise InputError(f"{flag('train_data_dir')} has no effect beside {flag('dataset_name')}; give one of them")
         self.given_range  # noqa: B018
         for side in self.size or ():
-            check_range("--resolution", side, 1, MAX_RESOLUTION, whole=True)
+            check_range(flag("resolution"), side, 1, MAX_RESOLUTION, whole=True)
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -56,7 +53,7 @@ class DataConfig:
             return self.resolution
         match = re.fullmatch(r"(\d+)(?:[x,](\d+))?", str(self.resolution).lower())
         if not match:
-            raise InputError(f"--resolution must look like 64 or 48x64; got {self.resolution!r}")
+            raise InputError(f"{flag('resolution')} must look like 64 or 48x64; got {self.resolution!r}")
         return int(match[1]), int(match[2] or match[1])
 
     @property
@@ -69,4 +66,6 @@ class DataConfig:
             low, high = map(float, parts)
             if -math.inf < low < high < math.inf:
                 return low, high
-        raise InputError(f"--value_range must look like 0,4095, with the lower value first; got {self.value_range!r}")
+        raise InputError(
+            f"{flag('value_range')} must look like 0,4095, with the lower value first; got {self.value_range!r}"
+        )

@@ -14,10 +14,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ..choices import CHANNEL_COUNTS
 from ..errors import InputError
 from ..images import tiff
 from ..images.decoding import sniff
+from ..runtime.choices import CHANNEL_COUNTS
 from .archives import MAX_BYTES_IN_MEMORY, Archive, reading
 from .folders import TIFF_SUFFIXES, kind_of_file
 from .metadata import Record

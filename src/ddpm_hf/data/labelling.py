@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..errors import InputError
+from ..errors import InputError, flag
 from .config import DataConfig
 from .files import Found, Item
 from .metadata import FILE_NAME, Record, pick_column, pick_labels, plain_name, read_metadata, sort_labels
@@ -22,7 +22,7 @@ def label_items(
     meant = _choose_column(items, records, config.image_column)
     items, records = [items[index] for index in meant], records and [records[index] for index in meant]
     if config.label_column and not records:
-        raise InputError("--label_column has no effect: these pictures have no metadata.jsonl or metadata.csv")
+        raise InputError(f"{flag('label_column')} has no effect: these pictures have no metadata.jsonl or metadata.csv")
     if labels := records and pick_labels(records, config.label_column, needed):
         if None in labels:
             notes.append(f"{labels.count(None):,} pictures have no label, such as {items[labels.index(None)].name}")
@@ -60,6 +60,6 @@ def _choose_column(items: list[Item], records: list[Record] | None, asked: str |
             return range(len(items))  # shards may mix suffixes
     columns = sorted({role for role in roles if role})
     if asked and not columns:
-        raise InputError("--image_column has no effect: these pictures are files, not columns of a table")
+        raise InputError(f"{flag('image_column')} has no effect: these pictures are files, not columns of a table")
     column = pick_column(columns, "image", asked, columns)
     return [index for index, role in enumerate(roles) if role == column or (role is None and len(columns) == 1)]

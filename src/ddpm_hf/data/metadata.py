@@ -5,11 +5,11 @@ import io
 import json
 import posixpath
 import re
-import unicodedata
 from collections.abc import Collection
 from typing import Any
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, flag
+from ..runtime.names import same_spelling
 
 FILE_NAME = "file_name"
 MAX_CLASSES = 25_000
@@ -18,7 +18,7 @@ Record = dict[str, Any]
 
 def plain_name(name: str) -> str:
     """One spelling for a path or a class, whichever system wrote it."""
-    return unicodedata.normalize("NFC", name.strip())
+    return same_spelling(name.strip())
 
 
 def read_metadata(name: str, content: bytes) -> list[tuple[str, Record]]:
@@ -92,7 +92,9 @@ def pick_column(columns: Collection[str], role: str, asked: str | None, candidat
     for column in (column for same in (str, str.lower) for column in columns if asked and same(column) == same(asked)):
         return column
     problem = f"there is no column {asked!r}" if asked else f"found {len(candidates)} {role} columns"
-    way_out = f"choose one of {', '.join(columns)} with --{role}_column" if columns else "the table has no others"
+    way_out = (
+        f"choose one of {', '.join(columns)} with {flag(role + '_column')}" if columns else "the table has no others"
+    )
     raise InputError(f"{problem}; {way_out}")
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, first_line
+from ..runtime.locations import locate
+from ..runtime.progress import progress_bar
 from .config import DataConfig
 from .folders import CONTAINER_SUFFIXES, TABLE_SUFFIXES, TIFF_SUFFIXES, Listing, kind_of_file, list_folder
 
@@ -47,14 +49,13 @@ def find_place(config: DataConfig) -> Place:
     if path.exists() or config.dataset_name is None:
         folder = path.resolve()
         return Place(folder.name, str(folder), list_folder(path), lambda names: folder)
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or kind_of_file(path.name) != "other":
+    if kind_of_file(path.name) != "other":
         raise InputError(f"the dataset {name} does not exist")
-    return _on_the_hub(name, config.cache_dir)
+    return _on_the_hub(locate(name, "dataset")[0], config.cache_dir)
 
 
 def _on_the_hub(name: str, cache_dir: str | Path | None) -> Place:
     import huggingface_hub as hub
-    from tqdm.auto import tqdm
 
     options: dict[str, Any] = {"repo_type": "dataset", "cache_dir": cache_dir}
     try:
@@ -76,7 +77,7 @@ def _on_the_hub(name: str, cache_dir: str | Path | None) -> Place:
             download(names[0], None)  # by its branch, so that the cache can be found offline
             with ThreadPoolExecutor(DOWNLOAD_THREADS) as pool:
                 folders = pool.map(download, names, [info.sha] * len(names))
-                return Path(list(tqdm(folders, "Downloading", len(names), leave=False, delay=1))[0])
+                return Path(list(progress_bar("Downloading", len(names), iterable=folders))[0])
         except Exception as error:
             raise InputError(f"cannot download the dataset {name}: {first_line(error)}") from error
 

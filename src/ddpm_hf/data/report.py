@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..choices import GRID_PICTURES
+from ..errors import flag
 from ..images.ranges import describe_ranges
+from ..runtime.choices import GRID_PICTURES
 from .cache import Pictures
 from .rows import Source
 
@@ -23,7 +24,7 @@ def describe(source: Source, pictures: Pictures, every_class: bool = False) -> l
     shape = f"{pictures.size[0]}x{pictures.size[1]} {KINDS[pictures.channels]}"
     lines = [f"Data: {len(pictures):,} pictures from {source.name} ({source.split}), as {shape}"]
     if ranges := describe_ranges(pictures.ranges):
-        lines.append(f"Values from black to white: {ranges}; --value_range sets another range")
+        lines.append(f"Values from black to white: {ranges}; {flag('value_range')} sets another range")
     if duplicates := len(pictures) - len(pictures.distinct):
         lines.append(f"Duplicates: {duplicates:,} pictures repeat an earlier one exactly")
     lines += [f"Note: {note}" for note in source.notes]

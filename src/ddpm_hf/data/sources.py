@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError
+from ..errors import InputError, flag, speaks_in_flags
 from ..images.decoding import diagnose, sniff
-from ..storage import cache_root
+from ..runtime.storage import cache_root
 from .config import DataConfig
 from .files import Found, Item, find_pictures
 from .folders import METADATA_FILES, kind_of_file, shared_depth
@@ -18,6 +18,9 @@ from .labelling import label_items
 from .places import Place, find_place
 from .rows import FileRows, Source, number_labels
 from .splits import Splits, choose_configuration, choose_splits, declared_splits, split_by_folder, split_by_name
+
+if TYPE_CHECKING:
+    from .given import GivenData
 
 SAVED_DATASET_FILES = {"dataset_dict.json", "state.json"}
 Openers = dict[str, Callable[[], Source]]  # by split
@@ -29,13 +32,26 @@ def open_source(
     prefer: Sequence[str] = ("train",),
     ignored: Sequence[str] = (),
     knows_classes: bool = False,
+    given: "GivenData | None" = None,
 ) -> Source:
     """`prefer` lists the splits to look for when the config names none; `ignored` names files in a folder.
 
     With `knows_classes` the labels are used if there are any, so a choice among columns is not left open.
+    `given` takes the place of a location in the config.
     """
-    opener = _Opener(find_place(config), config, need_labels or knows_classes)
-    openers = opener.splits(ignored)
+    wants_labels = need_labels or knows_classes
+    is_named = config.train_data_dir is not None or config.dataset_name is not None
+    locations = f"{flag('train_data_dir')} or {flag('dataset_name')}"
+    if given and is_named:
+        raise InputError(f"the pictures are given twice: as dataset, and by {locations}")
+    if not given and not is_named:
+        raise InputError(f"name the pictures with {locations}" + ("" if speaks_in_flags() else ", or pass dataset"))
+    opener, openers = None, Openers()
+    if given:
+        openers = {split: partial(given.open, split, config, wants_labels) for split in given.splits}
+    else:
+        opener = _Opener(find_place(config), config, wants_labels)
+        openers = opener.splits(ignored)
     split, held_out = choose_splits(list(openers), config.split, prefer)
     source = openers[split]()
     if not len(source):
@@ -46,9 +62,18 @@ def open_source(
     return replace(
         source,
         open_held_out=(lambda: openers[held_out]().with_classes(source.class_names)) if held_out else None,
-        passed_over=opener.passed_over,
-        notes=notes + opener.notes + source.notes,
+        passed_over=opener.passed_over if opener else [],
+        notes=notes + (opener.notes if opener else []) + source.notes,
     )
+
+
+def given_data(dataset: Any) -> "GivenData | None":
+    """A caller's `dataset` argument, for `open_source`. `datasets` is imported only if there is one."""
+    if dataset is None:
+        return None
+    from .given import GivenData
+
+    return GivenData(dataset)
 
 
 class _Opener:

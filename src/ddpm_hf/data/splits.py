@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, flag
 
 TRAIN_SPLITS = ("train", "training")
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "testing")
@@ -52,7 +52,7 @@ def choose_splits(names: Sequence[str], asked: str | None, prefer: Sequence[str]
     split = asked or next((name for name in prefer if name in names), names[0] if len(names) == 1 else None)
     if split not in names:
         problem = f"there is no split {asked!r}" if asked else "there is no train split"
-        raise InputError(f"{problem}; choose one of {', '.join(names)} with --split")
+        raise InputError(f"{problem}; choose one of {', '.join(names)} with {flag('split')}")
     return str(split), next((name for name in HELD_OUT_SPLITS if name in names and name != split), None)
 
 
@@ -65,9 +65,9 @@ def choose_configuration(card: dict[str, Any], asked: str | None) -> dict[str, A
     if asked in configs or (asked is None and defaults):
         return configs[asked or defaults[0]]
     if configs:
-        raise InputError(f"choose one of {', '.join(configs)} with --dataset_config_name")
+        raise InputError(f"choose one of {', '.join(configs)} with {flag('dataset_config_name')}")
     if asked not in (None, "default"):
-        raise InputError("--dataset_config_name has no effect: this data declares no configurations")
+        raise InputError(f"{flag('dataset_config_name')} has no effect: this data declares no configurations")
     return None
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..images import from_pixels
-from ..seeds import Purpose, addressed_seed
-from ..transfer import send
+from ..runtime.devices import send
+from ..runtime.seeds import Purpose, addressed_seed
 from .cache import Pictures
 
 

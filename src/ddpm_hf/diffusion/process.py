@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, check_choice
-from ..transfer import send
+from ..runtime.devices import send
 from .gaussians import Gaussian
 
 Timestep = int | Tensor  # one for the batch, or one for each picture

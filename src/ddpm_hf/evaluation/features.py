@@ -1,23 +1,26 @@
 """The networks whose features the scores compare. Each takes pictures in [-1, 1]."""
 
-import os
+import io
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..errors import InputError, first_line, require_extra
-from ..execution import exact_fp32, fingerprint
+from ..errors import InputError, first_line, flag, require_extra
 from ..images import to_pixels
+from ..models.execution import fingerprint
+from ..runtime.devices import autocast, exact_fp32
+from ..runtime.locations import locate
+from ..runtime.memory import Splitter
 from .config import PUBLISHED_DINO
 
 DINO_SIDE = 224
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 INCEPTION_FEATURES = 2048  # then come the logits
 PICTURES_AT_ONCE = 32
 
@@ -28,6 +31,7 @@ class FeatureNetwork:
     identity: str  # changes whenever the features would
     caveats: list[str]  # how its features differ from those behind published scores
     encode: Callable[[Tensor], Tensor]  # of uint8 RGB, (B, 3, H, W)
+    splitter: Splitter = field(default_factory=lambda: Splitter(PICTURES_AT_ONCE))
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
@@ -35,18 +39,18 @@ class FeatureNetwork:
             x = torch.lerp(torch.ones_like(x[:, :3]), x[:, :3], (x[:, 3:] + 1) / 2)
         pixels = to_pixels(x).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
         with exact_fp32(torch.float32):
-            return torch.cat([self.encode(part).float().cpu() for part in pixels.split(PICTURES_AT_ONCE)])
+            return self.splitter.run(lambda part: self.encode(part).float().cpu(), pixels)
 
 
 def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwork:
     """The class token of pictures resized to 224, as in Stein et al. 2023."""
     from transformers import AutoModel
 
-    name = os.path.expanduser(name)
+    name, is_local = locate(name, "DINOv2 model")
     try:
         model = AutoModel.from_pretrained(name, use_safetensors=True).eval()
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot load --dinov2_model {name}: {first_line(error)}") from error
+        raise InputError(f"cannot load {flag('dinov2_model')} {name}: {first_line(error)}") from error
     identity = f"{fingerprint(model)} {dtype}"
     model.to(device)
     mean, std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
@@ -54,13 +58,13 @@ def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwor
     def encode(pixels: Tensor) -> Tensor:
         # In 8 bits, as Pillow does it: the features notice the rounding.
         x = F.interpolate(pixels.cpu(), DINO_SIDE, mode="bicubic", antialias=True).to(device) / 255
-        with torch.autocast(device.type, dtype if dtype != torch.float32 else None, enabled=dtype != torch.float32):
+        with autocast(device, dtype):
             return model((x - mean) / std).pooler_output
 
-    public_name = "a local DINOv2" if os.path.exists(name) else name
+    public_name = "a local DINOv2" if is_local else name
     caveats = _unless_published(public_name, name == PUBLISHED_DINO)
     if dtype != torch.float32:
-        caveats.append("published features are computed in fp32, as with --precision fp32")
+        caveats.append("published features are computed in fp32, which the precision setting can ask for")
     return FeatureNetwork(public_name, identity, caveats, encode)
 
 
@@ -80,11 +84,14 @@ def inception(weights_file: str | Path | None, device: torch.device) -> FeatureN
             weights = load_file(weights_file)
         else:
             weights = torch.load(weights_file, "cpu", weights_only=True)
-        # The library's own way to read a file would run any code in it, so hand it the tensors.
-        with patch.object(port, "load_state_dict_from_url", return_value=weights):
-            model = port.FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"]).to(device)
+        # The library would run any code in a user's file, so it gets only the tensors, through memory.
+        torch.save(weights, tensors := io.BytesIO())
+        tensors.seek(0)
+        model = port.FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"], tensors).to(device)
     except Exception as error:  # the download, the file format and torchvision's import each fail their own way
-        raise InputError(f"cannot load the Inception network (see --inception_weights): {first_line(error)}") from error
+        raise InputError(
+            f"cannot load the Inception network (see {flag('inception_weights')}): {first_line(error)}"
+        ) from error
     name = "inception-v3" if weights_file is None else "inception-v3 from a local file"
     return FeatureNetwork(
         name,

@@ -7,29 +7,29 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from accelerate import PartialState
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..data.cache import Pictures
 from ..errors import InputError
-from ..execution import compute_dtype
-from ..exits import Extras
 from ..images import grid, to_pil
-from ..launch import on_main
 from ..runs.names import NEAREST
 from ..runs.pictures import write_sheet
-from ..storage import cache_root, new_cache_folder
+from ..runtime.devices import compute_dtype
+from ..runtime.exits import Extras
+from ..runtime.processes import Processes
+from ..runtime.storage import cache_root, new_cache_folder
 from . import statistics
 from .config import DINO_METRICS, INCEPTION_METRICS, EvaluationConfig
 from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
+from .samples import Samples
 from .spread import Tick, over_pictures
-from .subjects import Samples
 
 PUBLISHED_COUNT = 50_000
 OWN_PROTOCOL = ("precision", "recall", "nearest")
-SHEET_ROWS, SHEET_NEIGHBOURS = 8, 5
+SHEET_ROWS = 8
+SHEET_NEIGHBOURS = 5
 
 
 def load_networks(config: EvaluationConfig, device: torch.device) -> list[tuple[FeatureNetwork, list[str]]]:
@@ -42,9 +42,11 @@ def load_networks(config: EvaluationConfig, device: torch.device) -> list[tuple[
     return networks
 
 
-def real_features(network: FeatureNetwork, real: Pictures, cache_dir: str | Path | None) -> Tensor:
+def real_features(
+    network: FeatureNetwork, real: Pictures, cache_dir: str | Path | None, processes: Processes
+) -> Tensor:
     key = xxhash.xxh3_128_hexdigest(f"{real.digest} {real.shape} {network.identity}".encode())
-    folder, state = cache_root(cache_dir) / "features" / key, PartialState()
+    folder = cache_root(cache_dir) / "features" / key
 
     def read() -> np.ndarray | None:
         with suppress(OSError, SafetensorError):
@@ -55,17 +57,21 @@ def real_features(network: FeatureNetwork, real: Pictures, cache_dir: str | Path
         tick()
         return network(real.batch(numbers))
 
-    if (cached := on_main(state, read)) is not None:
+    if (cached := processes.on_main(read)) is not None:
         return torch.from_numpy(cached)
-    features = over_pictures(job, len(real), PICTURES_AT_ONCE, "Real features")
-    if state.is_main_process:
+    features = over_pictures(processes, job, len(real), PICTURES_AT_ONCE, "Real features")
+    if processes.is_main:
         with Extras().attempt("cache the real features"), new_cache_folder(folder) as staging:
             save_file({"features": features}, staging / "features.safetensors")
     return features
 
 
 def score_samples(
-    samples: Samples, real: Pictures, networks: list[tuple[FeatureNetwork, list[str]]], config: EvaluationConfig
+    samples: Samples,
+    real: Pictures,
+    networks: list[tuple[FeatureNetwork, list[str]]],
+    config: EvaluationConfig,
+    processes: Processes,
 ) -> dict[str, dict[str, Any]]:
     # A picture's duplicate would be its nearest neighbour, at a distance of nothing.
     distinct = real.distinct
@@ -80,8 +86,8 @@ def score_samples(
         tick()
         return torch.cat([network(x) for network, _ in networks], dim=1)
 
-    of_real = [real_features(network, real, config.cache_dir) for network, _ in networks]
-    of_samples = over_pictures(job, samples.count, samples.batch_size, "Samples")
+    of_real = [real_features(network, real, config.cache_dir, processes) for network, _ in networks]
+    of_samples = over_pictures(processes, job, samples.count, samples.batch_size, "Samples")
     scores = {}
     for (network, names), theirs, ours in zip(
         networks, of_real, of_samples.split([part.shape[1] for part in of_real], 1)
@@ -89,7 +95,7 @@ def score_samples(
         for name in names:
             caveats = find_caveats(name, network, min(samples.count, len(real)))
             measured = (
-                _nearest(samples, real, ours, theirs[distinct], config)
+                _nearest(samples, real, ours, theirs[distinct], config, processes.is_main)
                 if name == "nearest"
                 else {"value": _measure(name, ours, theirs[distinct] if name in OWN_PROTOCOL else theirs)}
             )
@@ -127,13 +133,13 @@ def _measure(name: str, ours: Tensor, theirs: Tensor) -> float:
 
 
 def _nearest(
-    samples: Samples, real: Pictures, ours: Tensor, theirs: Tensor, config: EvaluationConfig
+    samples: Samples, real: Pictures, ours: Tensor, theirs: Tensor, config: EvaluationConfig, draws: bool
 ) -> dict[str, Any]:
     """The likeliest copies, each beside its nearest real pictures. The value is 0 for copies and near 1 for none."""
     distances, neighbours = statistics.nearest(ours, theirs, SHEET_NEIGHBOURS)
     among_real = statistics.nearest(theirs, theirs, 2)[0][:, 1].median().clamp(min=1e-12)
     suspects, sheet = distances[:, 0].argsort()[:SHEET_ROWS], None
-    if PartialState().is_main_process:
+    if draws:
         with Extras().attempt(f"write {NEAREST}"):
             drawn = samples.batch(suspects.numpy()).cpu()
             rows = [

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-KID_SUBSETS, KID_SUBSET_SIZE = 100, 1000
+KID_SUBSETS = 100
+KID_SUBSET_SIZE = 1000
 NEIGHBOURS = 3
 INCEPTION_SPLITS = 10
 ROWS_AT_ONCE = 1024

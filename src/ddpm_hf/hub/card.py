@@ -15,9 +15,9 @@ import jinja2
 import yaml
 from safetensors import SafetensorError, safe_open
 
-from ..classes import has_positions
 from ..images.ranges import describe_ranges
-from ..notes import KEY
+from ..models.classes import has_positions
+from ..models.notes import KEY
 from ..runs.names import SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG, WEIGHTS
 from ..unet import as_pair
 from .card_text import CardText

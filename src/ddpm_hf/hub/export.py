@@ -7,30 +7,16 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..classes import Row
 from ..errors import InputError
-from ..images import grid
-from ..pipeline import DDPMPipeline
+from ..pipeline.pipeline import DDPMPipeline
 from ..runs.model_folder import ModelFolder
 from ..runs.names import INDEX, LICENCE_FILES, SAMPLES
 from .card import SavedModel, address_of, as_generated, render_card, update_card, without_our_scores
 from .card_text import CardText
+from .grids import sample_grid
 from .origin import Origin
 
 logger = logging.getLogger(__name__)
-
-PREVIEW_STEPS = 15
-MAX_CLASS_ROWS, MIN_CLASS_COLUMNS = 16, 4
-
-
-def sample_grid(pipeline: DDPMPipeline, count: int = 16, steps: int | None = None) -> Image.Image:
-    """Always from the same noise, so that grids compare. A conditional model gets a row for each class."""
-    rows = min(len(pipeline.class_names), MAX_CLASS_ROWS)
-    columns = max(MIN_CLASS_COLUMNS, count // rows) if rows else None
-    labels = [Row(row) for row in range(rows) for _ in range(columns)] if columns else None
-    count = count if labels is None else len(labels)
-    steps = min(steps or PREVIEW_STEPS, len(pipeline.diffusion))
-    return grid(pipeline.sample_numbered(range(count), 0, steps, class_labels=labels), columns)
 
 
 def export(

@@ -14,7 +14,7 @@ import xxhash
 from huggingface_hub import HfApi, get_session, get_token, hf_hub_download
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, flag
 from ..runs.names import INDEX, README, SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG
 from .card import SavedModel, as_generated
 from .card_text import CardText
@@ -32,7 +32,7 @@ def find_token(token: str | None) -> str:
     """A token read from a file ends in a newline, and the HTTP library would quote it whole in its complaint."""
     token = (token or "").strip() or get_token()
     if not token:
-        raise InputError("pushing needs a Hub token: run `hf auth login`, set HF_TOKEN or pass --hub_token")
+        raise InputError("pushing needs a Hub token: run `hf auth login`, or set HF_TOKEN")
     if not re.fullmatch(r"[!-~]+", token):
         raise InputError("the Hub token has a space, a line break or an unusual character in it; copy it again")
     return token
@@ -93,9 +93,7 @@ class Repository:
             self.id = self.api.create_repo(self.id, private=self.private or None, exist_ok=True).repo_id
             self.api.auth_check(self.id, write=True)  # creating "succeeds" for any repository that can be read
             if self.private and not self.api.model_info(self.id).private:
-                raise InputError(
-                    f"{self.id} exists and is public, so --hub_private_repo cannot hold; choose another name"
-                )
+                raise InputError(f"{self.id} exists and is public, but was asked to be private; choose another name")
 
     def contents(self, parameters: int) -> Contents:
         with self.explained(InputError, f"cannot read {self.id} on the Hub"), tempfile.TemporaryDirectory() as folder:
@@ -113,12 +111,13 @@ class Repository:
             return
         if there.has_model and not _is_related(there.model, model):
             raise InputError(
-                f"{self.id} holds another model; choose another --hub_model_id, or replace it with --hub_overwrite"
+                f"{self.id} holds another model; choose another {flag('hub_model_id')}, "
+                f"or replace it with {flag('hub_overwrite', True)}"
             )
         if there.card and _has_own_edits(there, there.card, card):
             raise InputError(
                 f"the card of {self.id} was edited on the Hub; copy those edits into the model's own card, or "
-                "discard them with --hub_overwrite"
+                f"discard them with {flag('hub_overwrite', True)}"
             )
 
     def upload(self, staging: Path, there: Contents) -> None:

@@ -6,12 +6,12 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from ..errors import RunError
-from ..loading import load_resolved, resolve_model
-from ..notes import KEY
-from ..pipeline import DDPMPipeline
+from ..errors import RunError, speaks_in_flags
+from ..models.notes import KEY
+from ..pipeline.loading import load_resolved, resolve_model
+from ..pipeline.pipeline import DDPMPipeline
 from ..runs.names import README, UNET_CONFIG, WEIGHTS
-from ..storage import checksum
+from ..runtime.storage import checksum
 from .card import LICENCE_KEYS, SavedModel
 from .card_text import CardText
 from .export import card_of_copy, save_copy
@@ -24,15 +24,24 @@ def push(
     hub_model_id: str,
     private: bool = False,
     token: str | None = None,
-    overwrite: bool = False,
+    hub_overwrite: bool = False,
     allow_pickle: bool = False,
 ) -> str:
-    """Upload a model folder, run folder or checkpoint in one commit; returns the repository's id.
+    """Upload a model folder, run folder or checkpoint in one commit.
 
-    A repository that holds an unrelated model, or a card that was edited there, is replaced only with `overwrite`.
+    Args:
+        model: Anything that `load_pipeline` opens.
+        hub_model_id: The repository, as `org/name`. It is created if need be.
+        private: Require that it is private.
+        token: Default: the one you logged in with.
+        hub_overwrite: Replace an unrelated model there, or a card that was edited there.
+        allow_pickle: As in `load_pipeline`.
+
+    Returns:
+        The repository's id.
     """
     location = resolve_model(model)
-    return push_to(Repository(hub_model_id, private, token, overwrite), location, allow_pickle)
+    return push_to(Repository(hub_model_id, private, token, hub_overwrite), location, allow_pickle)
 
 
 def check_pushable(repository: Repository, pipeline: DDPMPipeline, origin: Origin | None) -> None:
@@ -58,12 +67,14 @@ def push_to(repository: Repository, model: str | os.PathLike, allow_pickle: bool
 
 
 def failed_push(repository: Repository, model: str | os.PathLike, allow_pickle: bool = False) -> str:
-    given = {
-        "--hub_private_repo": repository.private,
-        "--hub_overwrite": repository.overwrite,
-        "--allow_pickle": allow_pickle,
-    }
-    retry = shlex.join(["ddpm-hf", "push", str(model), "--hub_model_id", repository.id, *filter(given.get, given)])
+    switches = {"private": repository.private, "hub_overwrite": repository.overwrite, "allow_pickle": allow_pickle}
+    given = [name for name, is_on in switches.items() if is_on]
+    if speaks_in_flags():
+        flags = ["--hub_private_repo" if name == "private" else f"--{name}" for name in given]
+        retry = shlex.join(["ddpm-hf", "push", str(model), "--hub_model_id", repository.id, *flags])
+    else:
+        arguments = [repr(str(model)), repr(repository.id), *(f"{name}=True" for name in given)]
+        retry = f"ddpm_hf.push({', '.join(arguments)})"
     return f"The model is safe in {model}; retry with `{retry}`. The push failed"
 
 

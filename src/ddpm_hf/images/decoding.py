@@ -1,7 +1,6 @@
 """From a file to its stored values, and the true cause when that cannot be done."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -22,8 +21,6 @@ MAX_SURVEYED_SIDE = 256
 Source = str | os.PathLike | IO[bytes] | Image.Image | np.ndarray
 
 pi_heif.register_heif_opener()
-# Pillow warns from 89 megapixels, which cameras exceed; `check_area` holds the limit.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Editors leave megabytes of XMP and ICC data in a PNG, where Pillow stops at one.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**26)
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from ..notes import read_note, write_note
+from ..models.notes import read_note, write_note
 from .ranges import PLAIN, Ranges, range_of
 
 # Releases that recorded nothing read every deep integer as 16 bits.

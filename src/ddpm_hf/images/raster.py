@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..choices import CHANNEL_COUNTS
 from ..errors import InputError
+from ..runtime.choices import CHANNEL_COUNTS
 from .ranges import PLAIN
 
 MAX_PIXELS = 178_000_000  # just under the size at which Pillow itself refuses

@@ -1,5 +1,1 @@
-"""The diffusers face of sampling."""
-
-from .pipeline import DDPMPipeline
-
-__all__ = ["DDPMPipeline"]
+"""The diffusers face of sampling. `DDPMPipeline` is in `pipeline`; this file stays light for `--help`."""

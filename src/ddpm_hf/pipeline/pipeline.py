@@ -1,35 +1,52 @@
 """`DDPMPipeline`: stock's call, and more by keyword."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-from diffusers import ImagePipelineOutput
+from diffusers import ImagePipelineOutput, SchedulerMixin, UNet2DModel
 from torch import Tensor
 
 from .. import samplers
-from ..choices import SAMPLERS, USUAL_STEPS
-from ..classes import Row, as_list, class_names, label_rows
-from ..errors import InputError, RunError, check_choice, check_range
-from ..images import Encoding, Given, read_batch, read_masks, to_pil, to_unit
-from ..notes import write_note
-from ..samplers import Denoiser, Sampler, tuning
-from ..samplers.repaint import repaint
+from ..diffusion import Diffusion
+from ..errors import InputError, RunError, check_choice, check_range, flag
+from ..images import Encoding, Given, to_pil, to_unit
+from ..models.classes import as_list, class_names, label_rows, no_class
+from ..models.conditioning import Conditioning
+from ..models.execution import NetworkCache
+from ..runtime.choices import SAMPLERS
+from ..runtime.devices import compute_dtype, send
+from ..samplers import Denoiser, Sampler
 from ..scheduler import DDPMScheduler
-from ..seeds import Purpose, addressed_generator
-from .base import Generators
-from .figures import FigureMethods
+from ..unet import sample_shape
+from . import chains, figures, saving, tuning
+from .chains import Generators
+from .editing import Edit
 
 OUTPUT_TYPES = ("pil", "np", "pt", "data")
-DEFAULT_STRENGTH = 0.5
 
 
-class DDPMPipeline(FigureMethods):
-    """A drop-in for diffusers' `DDPMPipeline`. What it saves opens in stock diffusers."""
+class DDPMPipeline(diffusers.DDPMPipeline):
+    """A drop-in for diffusers' `DDPMPipeline`. What it saves opens in stock diffusers.
 
+    Args:
+        unet: The network.
+        scheduler: Any diffusers scheduler. Stock's `DDPMScheduler` is replaced by ours, with the same settings.
+    """
+
+    unet: UNet2DModel
+    scheduler: Any
     _callback_tensor_inputs = ("latents", "pred_original_sample")
+
+    def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin) -> None:
+        if type(scheduler) is diffusers.DDPMScheduler:
+            scheduler = DDPMScheduler.from_scheduler(scheduler)
+        super().__init__(unet, scheduler)
+        self._networks = NetworkCache()
 
     @torch.no_grad()
     def __call__(
@@ -52,9 +69,30 @@ class DDPMPipeline(FigureMethods):
         mask_image: Given | None = None,
         resamples: int = 4,
     ) -> ImagePipelineOutput | tuple[Any]:
-        """Sample pictures; docs/sampling.md describes each argument.
+        """Sample pictures.
 
-        Left at 1, `batch_size` follows `latents`, `class_labels`, `image` or `mask_image`.
+        Args:
+            batch_size: How many. Left at 1, it follows whichever other argument holds several.
+            generator: The source of noise, or one for each picture.
+            num_inference_steps: Default: all T.
+            output_type: `pil`; `np`, (B, H, W, C) in [0, 1]; `pt`, (B, C, H, W) in [0, 1]; or `data`, as `np` but in
+                the training data's own type and range.
+            return_dict: If false, a tuple is returned.
+            sampler: `fast`, `ddim` or `ddpm`. Default: `ddpm` at all T steps and `fast` at fewer, or any other
+                scheduler that is on the pipeline.
+            precision: `auto`, `fp32`, `bf16` or `fp16`, for the network.
+            latents: The starting noise, (B, *sample_shape).
+            callback_on_step_end: `f(pipe, index, t, tensors)`, which may return `{"latents": new}`.
+            callback_on_step_end_tensor_inputs: Its tensors: `latents`, `pred_original_sample` or both.
+            class_labels: Names or positions; one for all pictures, or one for each.
+            guidance_scale: Classifier-free guidance; 1 is none.
+            image: Pictures to start from: files, PIL images, or arrays as `output_type` describes them.
+            strength: 0 keeps `image` and 1 ignores it. Default: 0.5, or 1 with a mask.
+            mask_image: White where `image` is to be repainted.
+            resamples: How often inpainting walks each stretch of the chain.
+
+        Returns:
+            An `ImagePipelineOutput`, whose `images` has the pictures.
         """
         output_type = "np" if output_type in (None, "numpy") else output_type
         check_choice("output_type", output_type, OUTPUT_TYPES)
@@ -62,120 +100,151 @@ class DDPMPipeline(FigureMethods):
         check_range("resamples", resamples, 1, whole=True)
         for wanted in callback_on_step_end_tensor_inputs:
             check_choice("callback_on_step_end_tensor_inputs", wanted, self._callback_tensor_inputs)
-        count = self._step_count(num_inference_steps)
-        known, mask, strength = self._read_edit(image, mask_image, strength)
-        name = self._sampler_name(sampler, count, known is not None, mask is not None)
-        batch_size = _batch_size(
-            batch_size, image=known, mask_image=mask, class_labels=as_list(class_labels), latents=latents
-        )
-        noise = self._noise(generator, batch_size)
-        denoiser = self.denoiser(batch_size, precision, class_labels, guidance_scale)
+        steps = chains.step_count(self, num_inference_steps)
+        edit = Edit.read(self, image, mask_image, strength)
+        name = self._sampler_name(sampler, steps, edit)
+        edited = {"image": edit.pictures, "mask_image": edit.mask} if edit else {}
+        count = _batch_size(batch_size, **edited, class_labels=as_list(class_labels), latents=latents)
+        noise = chains.noise_source(self, generator, count)
+        denoiser = self.denoiser(count, precision, class_labels, guidance_scale)
+        x = chains.starting_noise(self, count, noise, latents)
+        if edit and edit.strength == 0:
+            return self._output(edit.pictures.expand(count, -1, -1, -1), output_type, return_dict)
 
-        x = self._start(latents, batch_size, noise)
-        start = math.ceil(strength * self.scheduler.config.num_train_timesteps) - 1
-        if known is not None and start < 0:
-            return _output(known.expand_as(x), self.encoding, output_type, return_dict)
         if name is None:
-            chain = samplers.foreign(self.scheduler, count, generator)
-        elif name == "fast":
-            chain = self._fast_sampler(denoiser, math.ceil(strength * count), start, x)
+            chain = samplers.foreign(self.scheduler, steps, generator)
         else:
-            chain = self._chain(name, math.ceil(strength * count), start, noise)
-        if known is not None:
-            clean = known.float().to(x.device)
-            if strength < 1:
-                x = self.diffusion.q_sample(clean, chain.timesteps[0], x)
-            if mask is not None:
-                chain = repaint(self.diffusion, chain, clean, mask.to(x.device), resamples, noise)
-
+            share = edit.strength if edit else 1
+            start = math.ceil(share * self.scheduler.config.num_train_timesteps) - 1
+            inpaints = mask_image is not None
+            chain = chains.make_sampler(self, name, math.ceil(share * steps), start, noise, denoiser, inpaints)
+        if edit:
+            chain, x = edit.apply(self, chain, x, resamples, noise)
         x = self._run(denoiser, chain, x, callback_on_step_end, callback_on_step_end_tensor_inputs)
-        if known is not None and mask is not None:
-            return _output(torch.where(mask, x.cpu(), known), self.encoding, output_type, return_dict, x.device)
-        return _output(x, self.encoding, output_type, return_dict)
+        return self._output(edit.restore_kept(x) if edit else x, output_type, return_dict)
 
-    def sample_numbered(self, numbers: Sequence[int], seed: int, num_inference_steps: int, **options: Any) -> Any:
-        """Pictures from the endless series that `seed` stands for. Each has its own noise, whatever the batch.
+    tune = tuning.tune
+    forward_process = figures.forward_process
+    progressive = figures.progressive
+    shared_latents = figures.shared_latents
+    interpolate = figures.interpolate
+    bits_per_dim = figures.bits_per_dim
+    plot_rate_distortion = figures.plot_rate_distortion
+    plot_loss = staticmethod(figures.plot_loss)
 
-        Each class has a series of its own, or picture i would show the same shapes in every class.
-        """
-        labels = options.get("class_labels")
-        rows = None if labels is None else label_rows(self.unet, labels, len(numbers))
-        if rows is None:
-            generators = [addressed_generator(Purpose.SAMPLE, seed, int(number)) for number in numbers]
-        else:
-            places = zip(numbers, rows.tolist())
-            generators = [addressed_generator(Purpose.CLASS_SAMPLE, seed, int(number), row) for number, row in places]
-        return self(len(generators), generators, num_inference_steps, **options)[0]
+    def denoiser(
+        self, count: int, precision: str = "auto", class_labels: Any = None, guidance_scale: float = 1.0
+    ) -> Denoiser:
+        """The network as a function of x_t and t, for `count` pictures. The other arguments are those of a call."""
+        check_range("guidance_scale", guidance_scale, 0)
+        device = self.execution_device
+        dtype = compute_dtype(precision, device)
+        if precision == "auto" and device.type != "cpu" and self.unet.dtype == torch.float16:
+            dtype = torch.float16
+        network = self._networks.get(self.unet, dtype)
+        labels = label_rows(self.unet, class_labels, count)
+        conditioning = Conditioning(None if labels is None else send(labels, device))
+        if guidance_scale == 1:
+            return Denoiser(network, conditioning)
+        row = no_class(self.unet)
+        if class_labels is None or conditioning.labels is None or row is None:
+            raise InputError(
+                f"{flag('guidance_scale')} needs {flag('class_labels')}, and a model trained with "
+                f"{flag('class_conditional', True)} and a {flag('label_dropout')} above 0"
+            )
+        unguided = conditioning._replace(labels=torch.full_like(conditioning.labels, row))
+        return Denoiser(network, conditioning, unguided, guidance_scale)
 
-    def usual_steps(self, sampler: str) -> int:
-        """The step count at which a sampler gives finished pictures."""
-        return min(len(self.diffusion), USUAL_STEPS.get(sampler, len(self.diffusion)))
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+        """As diffusers' own, except that pickled weights load only with `use_safetensors=False`."""
+        location = os.path.expanduser(pretrained_model_name_or_path)
+        try:
+            return super().from_pretrained(location, **{"use_safetensors": True} | kwargs)
+        except OSError as error:
+            if "safetensors" not in str(error) or "use_safetensors" in kwargs:
+                raise
+            raise OSError(
+                f"{pretrained_model_name_or_path} has no readable safetensors weights. If it has a pickled .bin "
+                "that you trust, convert it with from_pretrained(..., use_safetensors=False).save_pretrained(...)"
+            ) from error
+
+    def save_pretrained(self, save_directory: Any, safe_serialization: bool = True, *args: Any, **kwargs: Any) -> None:
+        """As diffusers' own, except that it never writes a pickle or a local name."""
+        if not safe_serialization:
+            raise InputError("safe_serialization=False would write a pickle; weights are saved as safetensors")
+        saving.forget_local_names(self.components)
+        folder = Path(save_directory).expanduser()
+        with saving.writing_weights(folder):
+            super().save_pretrained(str(folder), True, *args, **kwargs)
+
+    def to_json_string(self) -> str:
+        """The text of `model_index.json`."""
+        return saving.with_stock_names(super().to_json_string())
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """As diffusers' own."""
+        self._networks = NetworkCache()  # or its graphs would hold on to the old device's memory
+        return super().to(*args, **kwargs)
 
     @property
-    def batch_size_hint(self) -> int:
-        """Enough pictures at once to keep the device busy."""
-        pixels = 2**16 if self._execution_device.type == "cpu" else 2**18
-        return max(1, min(256, pixels // math.prod(self.picture_shape[1:])))
+    def ddpm_scheduler(self) -> DDPMScheduler:
+        """Our scheduler, with the settings of whichever one is on the pipeline."""
+        is_ours = isinstance(self.scheduler, DDPMScheduler)
+        return self.scheduler if is_ours else DDPMScheduler.from_scheduler(self.scheduler)
+
+    @property
+    def diffusion(self) -> Diffusion:
+        """The formulas of this model's process."""
+        return self.ddpm_scheduler.diffusion
+
+    @property
+    def sample_shape(self) -> tuple[int, int, int]:
+        """(C, H, W) of what is diffused."""
+        return sample_shape(self.unet)
+
+    @property
+    def picture_shape(self) -> tuple[int, int, int]:
+        """(C, H, W) of the pictures that go in and come out."""
+        return self.sample_shape
 
     @property
     def class_names(self) -> list[str]:
+        """In the order of their positions; empty for a model without classes."""
         return class_names(self.unet)
 
-    @torch.no_grad()
-    def tune(
-        self,
-        step_counts: Sequence[int] | None = None,
-        num_images: int | None = None,
-        seed: int = 0,
-        precision: str = "auto",
-    ) -> dict[int, tuning.Fit]:
-        """Fit `sampler="fast"` to this model. `save_pretrained` keeps the fits, which are returned."""
-        step_counts = step_counts or [count for count in tuning.USUAL_COUNTS if count <= len(self.diffusion)]
-        num_images = num_images or tuning.USUAL_PICTURES
-        check_range("num_images", num_images, 4, whole=True)
-        for count in step_counts:
-            check_range("step_counts", count, 1, min(tuning.REFERENCE_STEPS // 2, len(self.diffusion)), whole=True)
-        noise = self._start(None, num_images, self._noise(torch.Generator().manual_seed(seed), num_images))
-        names = self.class_names
-        labels = [Row(index % len(names)) for index in range(num_images)] if names else None
-        quiet = getattr(self, "_progress_bar_config", {}).get("disable", False)
-        denoiser = self.denoiser(num_images, precision, labels)
-        fits = tuning.tune(denoiser, self.diffusion, noise, step_counts, quiet)
-        plans = {str(count): fit.plan.to_json() for count, fit in fits.items()}
-        record = {"signature": self._fit_signature(denoiser), "plans": plans} if plans else None
-        write_note(self.scheduler, "fast_sampler", record)
-        return fits
+    @property
+    def encoding(self) -> Encoding:
+        """How the model's training read its pictures."""
+        return Encoding.of(self.unet)
 
-    def _read_edit(
-        self, image: Given | None, mask_image: Given | None, strength: float | None
-    ) -> tuple[Tensor | None, Tensor | None, float]:
-        if image is None:
-            if mask_image is not None or strength is not None:
-                raise InputError("mask_image and strength need an image to work on")
-            return None, None, 1.0
-        if strength is None:
-            strength = DEFAULT_STRENGTH if mask_image is None else 1.0
-        check_range("strength", strength, 0, 1)
-        known = read_batch(image, self.picture_shape, self.encoding.ranges)
-        return (known, None if mask_image is None else read_masks(mask_image, image, self.picture_shape[1:]), strength)
+    @property
+    def execution_device(self) -> torch.device:
+        """Where the network computes, even if its weights are offloaded."""
+        return self._execution_device
 
-    def _sampler_name(self, asked: str | None, count: int, edits: bool, inpaints: bool) -> str | None:
+    @property
+    def progress_options(self) -> dict[str, Any]:
+        """What `set_progress_bar_config` was given."""
+        return getattr(self, "_progress_bar_config", {})
+
+    def _sampler_name(self, asked: str | None, steps: int, edit: Edit | None) -> str | None:
         """None stands for the other scheduler that the user put on the pipeline."""
-        if asked is None and type(self.scheduler) in (DDPMScheduler, diffusers.DDPMScheduler):
-            asked = "ddpm" if count == len(self.scheduler) else "fast"
-        if asked is None:
-            if edits:
-                raise InputError(f"{type(self.scheduler).__name__} cannot start from an image; also pass sampler=")
-            return None
-        check_choice("sampler", asked, SAMPLERS)
-        # RePaint's jumps would spoil the history that `fast` relies on.
-        return "quiet" if inpaints and asked == "fast" else asked
+        if asked is not None:
+            check_choice("sampler", asked, SAMPLERS)
+            return asked
+        if type(self.scheduler) in (DDPMScheduler, diffusers.DDPMScheduler):
+            return "ddpm" if steps == len(self.scheduler) else "fast"
+        if edit:
+            raise InputError(f"{type(self.scheduler).__name__} cannot start from an image; also pass sampler=")
+        return None
 
     def _run(
         self, denoiser: Denoiser, chain: Sampler, x: Tensor, callback: Callable[..., Any] | None, wanted: Sequence[str]
     ) -> Tensor:
-        self._interrupt, self.num_timesteps = False, len(chain.timesteps)
-        for step in self._steps(denoiser, chain, x):
+        self._interrupt = False
+        self.num_timesteps = len(chain.timesteps)
+        for step in chains.take_steps(self, denoiser, chain, x):
             if callback is not None:
                 offered = {"latents": step.x, "pred_original_sample": step.x0}
                 changed = callback(self, step.index, torch.as_tensor(step.t), {name: offered[name] for name in wanted})
@@ -184,8 +253,20 @@ class DDPMPipeline(FigureMethods):
             if self._interrupt:
                 break
         if not x.isfinite().all():
-            raise RunError('the samples are not finite: try precision="fp32", and check the weights')
+            raise RunError(f"the samples are not finite: try {flag('precision', 'fp32')}, and check the weights")
         return x
+
+    def _output(self, x: Tensor, kind: str | None, as_dict: bool) -> ImagePipelineOutput | tuple[Any]:
+        images: Any
+        if kind == "pil":
+            images = to_pil(x)
+        elif kind == "pt":
+            images = to_unit(x).float().to(self.execution_device)
+        else:
+            images = to_unit(x).float().cpu().permute(0, 2, 3, 1).numpy()
+        if kind == "data":
+            images = self.encoding.to_values(images)
+        return ImagePipelineOutput(images=images) if as_dict else (images,)
 
 
 def _batch_size(asked: int, **given: Any) -> int:
@@ -195,14 +276,3 @@ def _batch_size(asked: int, **given: Any) -> int:
         if count != size and (count != 1 or name == "latents"):
             raise InputError(f"got {count} {name} for a batch_size of {size}")
     return size
-
-
-def _output(
-    x: Tensor, encoding: Encoding, kind: str | None, as_dict: bool, device: torch.device | None = None
-) -> ImagePipelineOutput | tuple[Any]:
-    images: Any = to_pil(x) if kind == "pil" else to_unit(x).float().to(device)
-    if kind in ("np", "data"):
-        images = images.cpu().permute(0, 2, 3, 1).numpy()
-    if kind == "data":
-        images = encoding.to_values(images)
-    return ImagePipelineOutput(images=images) if as_dict else (images,)

@@ -12,12 +12,12 @@ from typing import Any
 import xxhash
 
 from ..errors import InputError
-from ..storage import checksum, files_under
+from ..runtime.storage import checksum, files_under
 from .names import SPARE_PREFIX, STATE_JSON, STATE_TENSORS
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class DamagedCheckpoint(InputError):

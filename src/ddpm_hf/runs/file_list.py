@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from ..storage import checksum, sync
+from ..runtime.storage import checksum, sync
 from .names import BOOKKEEPING
 
 # `ours` may be replaced or deleted. `presumed` is a file from a release that kept no list: it looks like ours, and is

@@ -7,9 +7,9 @@ from typing import Any
 
 from PIL import Image
 
-from ..choices import GRID_PICTURES
 from ..errors import InputError
-from ..notes import KEY
+from ..models.notes import KEY
+from ..runtime.choices import GRID_PICTURES
 from . import names
 from .checkpoints import checkpoints, read_state
 from .file_list import Entry

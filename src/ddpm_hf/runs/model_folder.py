@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from ..errors import InputError
-from ..storage import checksum
+from ..errors import InputError, flag
+from ..runtime.storage import checksum
 from . import legacy
 from .checkpoints import checkpoints, newest_whole
 from .names import CARD_BESIDE_README, INDEX, MODEL_FILES, README, RUN_MARKER, SAMPLES, STATE_JSON, WEIGHTS
@@ -65,11 +65,12 @@ class ModelFolder(OutputFolder):
         """Refuse unless a changed copy of the model in `source` may be written here; returns whether it is here now."""
         is_same = self.has_weights_of(source) or source.resolve() == self.model_location.resolve()
         if self.holds_a_run and not is_same:
-            raise InputError(f"{self.root} holds another model's run; choose another --output_dir")
+            raise InputError(f"{self.root} holds another model's run; choose another {flag('output_dir')}")
         self.check_free(MODEL_FILES if is_same else (*MODEL_FILES, SAMPLES))
         if (self.exists(INDEX) or self.holds_a_run) and not overwrite:
             raise InputError(
-                f"{self.root} is not empty: it holds a model. Choose another --output_dir, or replace that model "
-                "with --overwrite_output_dir"
+                f"{self.root} is not empty: it holds a model. Choose another {flag('output_dir')}, "
+                f"or replace that model "
+                f"with {flag('overwrite_output_dir', True)}"
             )
         return is_same

@@ -14,7 +14,7 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from ..errors import InputError
-from ..storage import files_under, sync
+from ..runtime.storage import files_under, sync
 from .file_list import Entry, FileList, Standing
 from .names import BOOKKEEPING, INDEX, SET_ASIDE_PREFIX
 

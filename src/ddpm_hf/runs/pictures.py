@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL import Image
 
-from ..choices import GRID_PICTURES
-from ..errors import InputError
+from ..errors import InputError, flag
+from ..runtime.choices import GRID_PICTURES
 from . import legacy
 from .names import GRID, METADATA
 from .output_folder import OutputFolder
@@ -35,7 +35,8 @@ class PictureFolder(OutputFolder):
         self.check_free(sorted(wanted.intersection(os.listdir(self.root))))
         if any(map(self.exists, self.listed())) and not overwrite:
             raise InputError(
-                f"{self.root} holds earlier pictures; choose another --output_dir or pass --overwrite_output_dir"
+                f"{self.root} holds earlier pictures; choose another {flag('output_dir')} "
+                f"or pass {flag('overwrite_output_dir', True)}"
             )
 
     def write_all(

@@ -11,8 +11,8 @@ from typing import Any
 
 from PIL import Image
 
-from ..errors import InputError
-from .checkpoints import check_whole, checkpoints, newest_whole, write_state
+from ..errors import InputError, flag
+from .checkpoints import check_whole, checkpoints, newest_whole, read_state, write_state
 from .file_list import Entry
 from .log import LogFile, claim_tail, read_log
 from .model_folder import ModelFolder
@@ -30,6 +30,20 @@ def read_marker(root: Path) -> dict[str, Any]:
     return {}
 
 
+def read_run_state(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's state in today's format."""
+    state = read_state(checkpoint)
+    if state["format_version"] > 1:
+        return state
+    # The first releases left some of the settings to the run's folder.
+    flags = {} if "checkpointing_steps" in state["settings"] else read_marker(checkpoint.absolute().parent)
+    # They took these where they had no effect, which is refused now.
+    for name in ("label_column", "image_column", "dataset_config_name"):
+        flags.pop(name, None)
+    implied = {"class_conditional": state["data"]["labels"] is not None, "has_own_loss": False}
+    return state | {"settings": flags | implied | state["settings"]}
+
+
 class RunFolder(ModelFolder):
     """A run that replaces another, or leaves later checkpoints behind, changes nothing until it has a checkpoint.
 
@@ -40,7 +54,7 @@ class RunFolder(ModelFolder):
     continues = False  # whether the model at the top is an earlier state of this run
     awaits_takeover = False
 
-    def find_checkpoint(self, asked: str | Path | None, overwrite: bool, base: str | Path | None) -> Path | None:
+    def find_checkpoint(self, asked: str | Path | None, overwrite: bool, base: str | os.PathLike | None) -> Path | None:
         """Where this run continues from, if anywhere. Refuses a folder in which it would destroy something."""
         checkpoint = self._locate(asked, overwrite)
         claim_tail(self, LOG)
@@ -48,16 +62,21 @@ class RunFolder(ModelFolder):
             self.continues = True
             return checkpoint
         if not checkpoint and base and Path(base).exists() and self._is_replaced_by_a_run(Path(base)):
-            raise InputError("the pretrained model lies in --output_dir, where it would be replaced; choose another")
+            raise InputError(
+                f"the pretrained model lies in {flag('output_dir')}, where it would be replaced; choose another"
+            )
         self.check_free((*MODEL_FILES, SAMPLES, LOG, RUN_MARKER))
         if (self.exists(INDEX) or checkpoints(self.root)) and not overwrite:
-            resuming = "continue it with --resume_from_checkpoint latest, " if checkpoints(self.root) else ""
+            resuming = (
+                f"continue it with {flag('resume_from_checkpoint', 'latest')}, " if checkpoints(self.root) else ""
+            )
             raise InputError(
-                f"{self.root} already holds a run: {resuming}replace it with --overwrite_output_dir, or choose "
-                "another --output_dir"
+                f"{self.root} already holds a run: {resuming}replace it with {flag('overwrite_output_dir', True)}, "
+                f"or choose "
+                f"another {flag('output_dir')}"
             )
         if any(self.root.glob("checkpoint-[0-9]*/*")) and not overwrite:
-            raise InputError(f"{self.root} already holds a run of another program; choose another --output_dir")
+            raise InputError(f"{self.root} already holds a run of another program; choose another {flag('output_dir')}")
         return checkpoint
 
     def _locate(self, asked: str | Path | None, overwrite: bool) -> Path | None:
@@ -71,7 +90,9 @@ class RunFolder(ModelFolder):
             return checkpoint
         checkpoint = newest_whole(self.root)
         if checkpoint is None and checkpoints(self.root) and not overwrite:
-            raise InputError(f"every checkpoint in {self.root} is damaged; restore one, or choose another --output_dir")
+            raise InputError(
+                f"every checkpoint in {self.root} is damaged; restore one, or choose another {flag('output_dir')}"
+            )
         return checkpoint
 
     def _holds(self, checkpoint: Path) -> bool:

@@ -2,5 +2,6 @@
 
 from .chains import ancestral, ddim, foreign
 from .loop import Denoiser, Sampler, Step, final, run
+from .request import Noise, Request, build
 
-__all__ = ["Denoiser", "Sampler", "Step", "ancestral", "ddim", "final", "foreign", "run"]
+__all__ = ["Denoiser", "Noise", "Request", "Sampler", "Step", "ancestral", "build", "ddim", "final", "foreign", "run"]

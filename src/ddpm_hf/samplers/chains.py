@@ -1,7 +1,7 @@
 """Samplers that take one step at a time, with no memory."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,15 @@ from torch import Tensor
 from ..diffusion import Diffusion
 from ..diffusion.process import mix, per_picture
 from .loop import Sampler
+from .request import Noise, Request
 
-Noise = Callable[[Tensor], Tensor]  # standard normal noise shaped like its argument
+
+def build_ddpm(request: Request) -> Sampler:
+    return ancestral(request.diffusion, request.timesteps, request.noise)
+
+
+def build_ddim(request: Request) -> Sampler:
+    return ddim(request.diffusion, request.timesteps)
 
 
 def ancestral(diffusion: Diffusion, timesteps: Sequence[int], noise: Noise) -> Sampler:

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from ..diffusion import Diffusion
+from .chains import ancestral
 from .loop import Sampler
+from .request import Request
 
 HISTORY = 4
 TERMS = HISTORY + 3  # the state, the latest estimates, the first estimate, the starting noise
@@ -110,13 +112,27 @@ class Estimates:
         return torch.where(self.error > 0, shrunk.clamp(-diffusion.clip_range, diffusion.clip_range), shrunk)
 
 
-def fast(diffusion: Diffusion, plan: Plan, like: Tensor) -> Sampler:
-    terms, estimate = Terms(), Estimates(diffusion)
-    spectrum = Spectrum(like) if plan.weights.shape[2] > 1 else None
+def build_fast(request: Request) -> Sampler:
+    diffusion = request.diffusion
+    if request.memoryless:
+        # The paper's chain with β̃, since β is far too noisy over long strides.
+        return ancestral(diffusion.with_small_variance(), request.timesteps, request.noise)
+    if fit := request.find_fit():
+        return fast(diffusion, Plan.from_json(fit))
+    return fast(diffusion, default_plan(diffusion, len(request.timesteps), request.start))
+
+
+def fast(diffusion: Diffusion, plan: Plan) -> Sampler:
+    terms = Terms()
+    estimate = Estimates(diffusion)
+    spectrum: Spectrum | None = None
 
     def advance(index: int, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        x0, weights = estimate(output, x, plan.timesteps[index]), plan.weights[index]
-        if spectrum:
+        nonlocal spectrum
+        x0 = estimate(output, x, plan.timesteps[index])
+        weights = plan.weights[index]
+        if weights.shape[1] > 1:
+            spectrum = spectrum or Spectrum(x)
             return x0, spectrum.mix(terms.add(spectrum.of(x), spectrum.of(x0)), weights)
         mixed = torch.zeros_like(x)
         for weight, term in zip(weights[:, 0].tolist(), terms.add(x, x0)):

@@ -8,27 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..execution import Network, reusing_memory
+from ..models.conditioning import UNCONDITIONAL, Conditioning
 
 
 @dataclass(frozen=True)
 class Denoiser:
     """A network with its conditioning: (x_t, t) to an output in the network's own terms."""
 
-    network: Callable[[Tensor, Any, Tensor | None], Tensor]
-    labels: Tensor | None = None
-    no_class: int | None = None
+    network: Callable[[Tensor, Any, Conditioning], Tensor]
+    conditioning: Conditioning = UNCONDITIONAL
+    unguided: Conditioning | None = None  # what guidance leads away from
     guidance_scale: float = 1.0
 
     def __call__(self, x: Tensor, t: Any) -> Tensor:
-        if self.labels is None or self.no_class is None or self.guidance_scale == 1:
-            return self.network(x, t, self.labels)
+        if self.unguided is None:
+            return self.network(x, t, self.conditioning)
         # Classifier-free guidance (Ho and Salimans 2022), on the mean and not on a learned variance.
-        both = torch.cat([self.labels, torch.full_like(self.labels, self.no_class)])
-        labelled, unlabelled = self.network(torch.cat([x, x]), t, both).chunk(2)
+        both = self.conditioning.join(self.unguided)
+        output, unguided = self.network(torch.cat([x, x]), t, both).chunk(2)
         channels = x.shape[1]
-        labelled[:, :channels] += (self.guidance_scale - 1) * (labelled - unlabelled)[:, :channels]
-        return labelled
+        output[:, :channels] += (self.guidance_scale - 1) * (output - unguided)[:, :channels]
+        return output
 
 
 @dataclass
@@ -52,13 +52,11 @@ class Sampler:
 def run(denoiser: Denoiser, sampler: Sampler, x: Tensor) -> Iterator[Step]:
     """One step for each network evaluation."""
     x = sampler.begin(x)
-    if isinstance(denoiser.network, Network):
-        denoiser.network.expect(sampler.timesteps)
-    with reusing_memory(x.device):
-        for index, t in enumerate(sampler.timesteps):
-            step = Step(index, t, *sampler.advance(index, x, denoiser(sampler.scale_input(x, t), t)))
-            yield step
-            x = step.x
+    for index, t in enumerate(sampler.timesteps):
+        output = denoiser(sampler.scale_input(x, t), t)
+        step = Step(index, t, *sampler.advance(index, x, output))
+        yield step
+        x = step.x
 
 
 def final(steps: Iterable[Step]) -> Tensor:

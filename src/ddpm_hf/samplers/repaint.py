@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..diffusion import Diffusion
-from .chains import Noise
 from .loop import Sampler
+from .request import Noise
 
 JUMPS = 25  # as in the paper's 250 steps with a jump length of 10
 

@@ -1,6 +1,6 @@
 """Fitting the `fast` sampler to one model, from its own converged trajectories."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..diffusion import Diffusion
+from ..runtime.progress import progress_bar
 from .fast import RINGS, TERMS, Estimates, Plan, Spectrum, Terms, default_plan, fast, solver_plan, warped_timesteps
 from .loop import Denoiser, Sampler, final, run
 
@@ -40,33 +40,29 @@ def signature(weights_fingerprint: str, diffusion: Diffusion, shape: Sequence[in
     return xxhash.xxh3_128_hexdigest(described.encode() + diffusion.betas.float().numpy().tobytes())
 
 
-def stored_plan(record: dict[str, Any] | None, count: int, current_signature: Callable[[], str]) -> Plan | None:
-    if record and str(count) in record["plans"] and record["signature"] == current_signature():
-        return Plan.from_json(record["plans"][str(count)])
-    return None
-
-
 def grey_level_error(a: Tensor, b: Tensor) -> float:
     return float((a.clamp(-1, 1) - b.clamp(-1, 1)).square().mean().sqrt() * 127.5)
 
 
 class Reference:
-    """Trajectories of the ODE, solved in many steps."""
+    """Trajectories of the ODE, solved in many steps. They are kept on the host, since they may outgrow a GPU."""
 
     def __init__(self, denoiser: Denoiser, diffusion: Diffusion, noise: Tensor, steps: int = REFERENCE_STEPS) -> None:
         self.diffusion = diffusion
         self.timesteps = warped_timesteps(diffusion, steps, len(diffusion) - 1, 0.0, 0.4)
-        sampler = fast(diffusion, solver_plan(diffusion, self.timesteps), noise)
-        self.states = [noise, *(step.x for step in run(denoiser, sampler, noise))]
+        sampler = fast(diffusion, solver_plan(diffusion, self.timesteps))
+        self.noise = noise
+        self.states = [noise.cpu(), *(step.x.cpu() for step in run(denoiser, sampler, noise))]
 
     def at(self, t: int) -> Tensor:
         """The state at any timestep, by a cubic in log-SNR through the four nearest."""
         if t < 0:
-            return self.states[-1]
+            return self.states[-1].to(self.noise.device)
         first = max(0, min(sum(known > t for known in self.timesteps) - 2, len(self.timesteps) - 4))
         offsets = (self.diffusion.snr(torch.tensor(self.timesteps[first : first + 4])) / self.diffusion.snr(t)).log()
         weights = np.linalg.inv(np.vander(offsets.numpy(), increasing=True))[0]
-        return torch.stack([weight * state for weight, state in zip(weights.tolist(), self.states[first:])]).sum(0)
+        terms = [weight * state for weight, state in zip(weights.tolist(), self.states[first:])]
+        return torch.stack(terms).sum(0).to(self.noise.device)
 
 
 def tune(
@@ -74,19 +70,19 @@ def tune(
 ) -> dict[int, Fit]:
     """The fits that beat the default plan. Half of `noise` is fitted to, and the other half judges."""
     half, fits = len(noise) // 2, {}
-    with tqdm(total=evaluations_to_tune(counts, 1), desc="Tuning", disable=quiet, leave=False) as progress:
+    with progress_bar("Tuning", evaluations_to_tune(counts, 1), disable=quiet) as progress:
 
         def counted(*inputs: Any) -> Tensor:
             progress.update()
             return denoiser.network(*inputs)
 
-        tracked = Denoiser(counted, denoiser.labels)
+        tracked = Denoiser(counted, denoiser.conditioning)
         reference = Reference(tracked, diffusion, noise)
         truth = reference.at(-1)[half:]
-        judge = Denoiser(counted, None if denoiser.labels is None else denoiser.labels[half:])
+        judge = Denoiser(counted, denoiser.conditioning.take(slice(half, None)))
         for count in counts:
             default = default_plan(diffusion, count, len(diffusion) - 1)
-            before = grey_level_error(final(run(judge, fast(diffusion, default, noise), noise[half:])), truth)
+            before = grey_level_error(final(run(judge, fast(diffusion, default), noise[half:])), truth)
             candidates = []
             for reach, *warp in GRIDS:
                 timesteps = warped_timesteps(diffusion, count, len(diffusion) - 1, reach / count, *warp)
@@ -99,7 +95,7 @@ def tune(
 
 def _fit(denoiser: Denoiser, reference: Reference, timesteps: list[int], fitted: int) -> tuple[Plan, Tensor]:
     """Sample, choosing each step's mix on the way so that the first `fitted` pictures land on the reference."""
-    diffusion, noise = reference.diffusion, reference.states[0]
+    diffusion, noise = reference.diffusion, reference.noise
     spectrum, terms, rows = Spectrum(noise), Terms(), []
     estimate = Estimates(diffusion)
     prior = solver_plan(diffusion, timesteps).weights

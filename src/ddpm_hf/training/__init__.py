@@ -1,1 +1,1 @@
-"""The trainer: its settings, its step, and what it keeps on disk."""
+"""The trainer: one loop, the tasks that it optimises, and the callbacks that keep its records."""

@@ -3,14 +3,13 @@
 A resumed run then keeps its own value, and a new one takes the recipe's or the default that `--help` shows.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from ..choices import PICKLE_HELP
 from ..data.config import DataConfig
-from ..errors import InputError
-from ..options import kept_option, option
+from ..errors import InputError, flag
+from ..runtime.options import HubOptions, ModelOptions, kept_option, option, option_of
 
 LR_SCHEDULERS = (
     "inverse_sqrt",
@@ -23,56 +22,18 @@ LR_SCHEDULERS = (
 )
 
 
-def _kept_data_option(name: str) -> Any:
-    return field(default=None, metadata=DataConfig.__dataclass_fields__[name].metadata)
-
-
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(DataConfig):
-    command: ClassVar[str] = "train"  # which command made the run
+class RunConfig(ModelOptions, HubOptions):
+    """What every kind of run takes, whatever it optimises."""
 
-    center_crop: bool | None = _kept_data_option("center_crop")
-    preserve_input_precision: bool | None = _kept_data_option("preserve_input_precision")
-    skip_damaged: bool | None = _kept_data_option("skip_damaged")
-    dataloader_num_workers: int | None = _kept_data_option("dataloader_num_workers")
-    random_flip: bool | None = option(None, "mirror pictures at random (default: only in the paper's recipe)")
-    class_conditional: bool | None = kept_option(False, "learn the classes of the label column or the folder names")
-    label_dropout: float | None = kept_option(
-        0.1, "share of pictures shown without their class, for guidance", within=(0, 1)
-    )
+    command: ClassVar[str]  # which command made the run
 
     output_dir: str | Path = option("ddpm-model", "where the model, checkpoints and logs go", group="run")
     overwrite_output_dir: bool = option(False, "replace the run that is there, once the new one has a checkpoint")
     resume_from_checkpoint: str | Path | None = option(None, "a checkpoint folder, or `latest`")
-    recipe: str | None = kept_option("fast", "`paper` is the paper's; `fast` learns sooner", choices=("fast", "paper"))
-    seed: int | None = kept_option(0, "fixes the first weights and every draw", within=(0,))
+    seed: int | None = kept_option(0, "fixes the first weights and every random draw", within=(0,))
     max_train_steps: int | None = option(None, "stop at this optimizer step", within=(1,))
     max_train_minutes: float | None = option(None, "stop after this much training, resumes included", within=(1e-4,))
-    num_epochs: int | None = option(None, "stop after this many passes, unless --max_train_steps is given", within=(1,))
-
-    model: str | None = option(
-        None,
-        "the network (default: by the data and the hardware)",
-        choices=("tiny", "small", "cifar10", "lsun256"),
-        group="model",
-    )
-    model_config_name_or_path: str | Path | None = option(None, "a UNet2DModel config, in place of --model")
-    pretrained_model_name_or_path: str | Path | None = option(None, "a DDPM checkpoint to fine-tune")
-    allow_pickle: bool = option(False, PICKLE_HELP)
-    dropout: float | None = option(None, "in the residual blocks (default: the network's)", within=(0, 0.99))
-    prediction_type: str | None = option(
-        None,
-        "what the network outputs: the noise, the picture, v or the posterior mean",
-        choices=("epsilon", "sample", "v_prediction", "mu"),
-    )
-    variance_type: str | None = option(
-        None, "the variance of each reverse step", choices=("fixed_small", "fixed_large", "learned_range")
-    )
-    loss: str | None = option(None, "see docs/training.md", choices=("balanced", "simple", "bound", "hybrid"))
-    ddpm_num_steps: int | None = option(None, "T (default: 1000); the betas are scaled to it", within=(2, 100_000))
-    ddpm_beta_schedule: str | None = option(
-        None, "default: linear", choices=("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "laplace")
-    )
 
     train_batch_size: int | None = option(
         None, "pictures for each device and pass", within=(1, 65_536), group="optimisation"
@@ -81,8 +42,8 @@ class TrainConfig(DataConfig):
     optimizer: str | None = option(
         None, "`muon` takes the inner layers and leaves the rest to Adam", choices=("muon", "adam")
     )
-    learning_rate: float | None = option(None, "the peak rate", within=(0,))
-    lr_scheduler: str | None = option(None, "the rate after warm-up", choices=LR_SCHEDULERS)
+    learning_rate: float | None = option(None, "the peak learning rate", within=(0,))
+    lr_scheduler: str | None = option(None, "how the rate changes after warm-up", choices=LR_SCHEDULERS)
     lr_warmup_steps: int | None = option(None, "optimizer steps over which the rate rises", within=(0,))
     adam_beta1: float | None = kept_option(0.9, "Adam's beta1", within=(0, 0.99999))
     adam_beta2: float | None = option(None, "Adam's beta2", within=(0, 0.9999999))
@@ -97,45 +58,99 @@ class TrainConfig(DataConfig):
     ema_power: float | None = option(None, "see --ema_inv_gamma", within=(0,))
 
     mixed_precision: str | None = kept_option(
-        "auto", "`auto` is bf16 where it is native", choices=("auto", "no", "bf16", "fp16"), group="speed"
+        "auto",
+        "`auto` is bf16 where the hardware has it, and fp16 on older NVIDIA cards",
+        choices=("auto", "no", "bf16", "fp16"),
+        group="hardware",
     )
     gradient_checkpointing: bool | None = kept_option(False, "recompute activations to save memory")
     compile: bool | None = kept_option(
         False, "use torch.compile, which helps only networks that our kernels do not cover"
     )
-    num_threads: int | None = option(None, "CPU threads for each process", within=(1,))
-    tune: bool | None = option(None, "fit the fast sampler at the end (default: if that adds under 5%)")
 
     checkpointing_steps: int | None = option(
-        None, "default: a checkpoint every 10 minutes", within=(1,), group="records"
+        None, "steps between checkpoints (default: one every 10 minutes)", within=(1,), group="records"
     )
     checkpoints_total_limit: int | None = option(
-        None, "default: all with --checkpointing_steps, otherwise 3", within=(1,)
-    )
-    save_model_epochs: int | None = option(None, "also export, and push, every so many epochs", within=(1,))
-    save_images_epochs: int | None = option(
-        None, "preview every so many epochs (default: in 2% of the time)", within=(1,)
+        None, "checkpoints to keep (default: all with --checkpointing_steps, otherwise 3)", within=(1,)
     )
     eval_batch_size: int | None = kept_option(16, "pictures in a preview", within=(1, 1024))
-    ddpm_num_inference_steps: int | None = option(None, "steps for a preview (default: 15)", within=(1,))
     logging_steps: int | None = kept_option(10, "steps for each line of log.jsonl", within=(1,))
     logger: str | None = option(None, "one of Accelerate's trackers, such as tensorboard or wandb")
     logging_dir: str | Path | None = kept_option("logs", "the tracker's folder, inside --output_dir")
 
     push_to_hub: bool = option(False, "upload the model and its card at the end", group="publishing")
-    hub_model_id: str | None = option(None, "org/name (default: the name of --output_dir)")
-    hub_private_repo: bool | None = kept_option(False, "make the repository private")
-    hub_overwrite: bool = option(False, "replace an unrelated model, or a card edited on the Hub")
-    hub_token: str | None = field(
-        default=None, repr=False, metadata=option(None, "default: the token you logged in with").metadata
-    )
     license: str | None = option(None, "the model's licence for the card, such as mit")
-    data_credit: str | None = option(None, "who made the pictures, for the card")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(RunConfig, DataConfig):
+    """The flags of `ddpm-hf train`, under the same names. A field that is None is left to the run or its recipe."""
+
+    command: ClassVar[str] = "train"
+
+    center_crop: bool | None = option_of(DataConfig, "center_crop", kept=True)
+    preserve_input_precision: bool | None = option_of(DataConfig, "preserve_input_precision", kept=True)
+    skip_damaged: bool | None = option_of(DataConfig, "skip_damaged", kept=True)
+    dataloader_num_workers: int | None = option_of(DataConfig, "dataloader_num_workers", kept=True)
+    random_flip: bool | None = option(
+        None, "mirror pictures at random (default: only in the paper's recipe)", group="data"
+    )
+
+    class_conditional: bool | None = kept_option(
+        False, "learn the classes of the label column or the folder names", group="conditioning"
+    )
+    label_dropout: float | None = kept_option(
+        0.1, "share of pictures shown without their class, for guidance", within=(0, 1)
+    )
+
+    recipe: str | None = kept_option(
+        "fast", "`paper` is the paper's; `fast` learns sooner", choices=("fast", "paper"), group="run"
+    )
+    num_epochs: int | None = option(None, "stop after this many passes, unless --max_train_steps is given", within=(1,))
+
+    model: str | None = option(
+        None,
+        "the network (default: chosen for the data and the hardware)",
+        choices=("tiny", "small", "cifar10", "lsun256"),
+        group="model",
+    )
+    model_config_name_or_path: str | Path | None = option(None, "a UNet2DModel config, in place of --model")
+    pretrained_model_name_or_path: str | Path | None = option(None, "a DDPM checkpoint to fine-tune")
+    dropout: float | None = option(None, "dropout in the residual blocks (default: the network's)", within=(0, 0.99))
+    prediction_type: str | None = option(
+        None,
+        "what the network outputs: the noise, the picture, v or the posterior mean",
+        choices=("epsilon", "sample", "v_prediction", "mu"),
+    )
+    variance_type: str | None = option(
+        None, "the variance of each reverse step", choices=("fixed_small", "fixed_large", "learned_range")
+    )
+    loss: str | None = option(
+        None, "the loss; docs/training.md describes each", choices=("balanced", "simple", "bound", "hybrid")
+    )
+    ddpm_num_steps: int | None = option(None, "T (default: 1000); the betas are scaled to it", within=(2, 100_000))
+    ddpm_beta_schedule: str | None = option(
+        None,
+        "the noise schedule (default: linear)",
+        choices=("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "laplace"),
+    )
+
+    save_model_epochs: int | None = option(
+        None, "also export, and push, every so many epochs", within=(1,), group="records"
+    )
+    save_images_epochs: int | None = option(
+        None, "preview every so many epochs (default: as often as costs 2% of the run's time)", within=(1,)
+    )
+    ddpm_num_inference_steps: int | None = option(None, "sampling steps for a preview (default: 15)", within=(1,))
+    tune: bool | None = option(None, "fit the fast sampler at the end (default: if that adds under 5% to the time)")
+
+    data_credit: str | None = option(None, "who made the pictures, for the card", group="publishing")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         networks = ("model", "model_config_name_or_path", "pretrained_model_name_or_path")
-        if len(given := [f"--{name}" for name in networks if getattr(self, name) is not None]) > 1:
+        if len(given := [flag(name) for name in networks if getattr(self, name) is not None]) > 1:
             raise InputError(f"{' and '.join(given)} each choose the network; give one")
         if self.label_dropout == 1:
-            raise InputError("--label_dropout 1 would hide every class from the network; give a share below 1")
+            raise InputError(f"{flag('label_dropout', 1)} would hide every class from the network; give less")

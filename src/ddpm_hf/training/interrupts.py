@@ -4,7 +4,11 @@ import signal
 import threading
 from typing import Any, Self
 
-from ..errors import RunError
+from ..errors import RunError, flag
+
+
+def how_to_resume() -> str:
+    return f"continue with {flag('resume_from_checkpoint', 'latest')}"
 
 
 class Interrupted(RunError):

@@ -14,7 +14,8 @@ ITERATIONS = 4
 # The root mean square of an update, as AdamW's typically is, so one learning rate serves both (Liu et al. 2025).
 UPDATE_RMS = 0.2
 # Larger temporaries come as fresh pages from the system at every step, which is slow on a CPU.
-CPU_STACK_VALUES, DEVICE_STACK_VALUES = 2**21, 2**25
+CPU_STACK_VALUES = 2**21
+DEVICE_STACK_VALUES = 2**25
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,39 +6,43 @@ import torch
 from diffusers import UNet2DModel
 from torch import Tensor, nn
 
-from ..execution import compute_dtype
+from ..runtime.devices import bf16_or_fp32
 from .muon import Muon
 from .settings import RunSettings
 
 MUON_MOMENTUM = 0.85
 # Beside Muon, the few parameters that are left to Adam do best at a higher rate.
 ADAM_RATE_BESIDE_MUON = 3
-FP16_SCALE, FP16_GROWTH = 2.0**14, 2 ** (1 / 2000)
+FP16_SCALE = 2.0**14
+FP16_GROWTH = 2 ** (1 / 2000)
 
 
 class Updater:
-    """Clips, steps and averages. A step whose gradient is not finite changes no weight and no statistic."""
+    """Clips, steps and averages. A step whose gradient is not finite changes no weight and no statistic.
 
-    def __init__(self, unet: UNet2DModel, ema: UNet2DModel, settings: RunSettings, dtype: torch.dtype) -> None:
-        self.named = {name: parameter for name, parameter in unet.named_parameters() if parameter.requires_grad}
+    It trains all of `network`, and averages the part under `network.unet` into `ema`.
+    """
+
+    def __init__(self, network: nn.Module, ema: UNet2DModel, settings: RunSettings) -> None:
+        device = ema.device
+        trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+        self.named = {name.removeprefix("unet."): parameter for name, parameter in trained.items()}
         self.parameters = list(self.named.values())
-        self.averages = [ema.get_parameter(name) for name in self.named]
+        averages = {name: average for name, average in ema.named_parameters() if name in self.named}
+        self.averages = list(averages.values())
+        self.averaged = [self.named[name] for name in averages]
         self.max_norm = settings.max_grad_norm or float("inf")
-        self.scales_loss = dtype == torch.float16
-        self.loss_scale = torch.tensor(FP16_SCALE if self.scales_loss else 1.0, device=unet.device)
-        self.bad_streak = torch.zeros((), device=unet.device)
+        self.scales_loss = settings.dtype == torch.float16
+        self.loss_scale = torch.tensor(FP16_SCALE if self.scales_loss else 1.0, device=device)
+        self.bad_streak = torch.zeros((), device=device)
 
         # Muon suits hidden layers; those that touch pixels, embeddings, norms and biases stay with Adam.
-        inner = {
-            f"{name}.weight"
-            for name, module in unet.named_modules()
-            if settings.optimizer == "muon"
-            and isinstance(module, nn.Conv2d | nn.Linear)
-            and name not in ("conv_in", "conv_out")
-        }
+        layers = [name for name, module in ema.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+        hidden = {f"{name}.weight" for name in layers if name not in ("conv_in", "conv_out")}
+        inner = hidden & self.named.keys() if settings.optimizer == "muon" else set()
         self.optimizers: list[Any] = [
             torch.optim.AdamW(
-                [parameter for name, parameter in self.named.items() if name not in inner],
+                [{"params": [parameter for name, parameter in self.named.items() if name not in inner]}],
                 betas=(settings.adam_beta1, settings.adam_beta2),
                 eps=settings.adam_epsilon,
                 weight_decay=settings.adam_weight_decay,
@@ -48,7 +52,7 @@ class Updater:
         self.rate_factors = (ADAM_RATE_BESIDE_MUON, 1) if inner else (1,)
         if inner:
             matrices = [parameter for name, parameter in self.named.items() if name in inner]
-            products = compute_dtype("auto", unet.device) if dtype != torch.float32 else dtype
+            products = torch.float32 if settings.dtype == torch.float32 else bf16_or_fp32(device)
             self.optimizers.append(Muon(matrices, MUON_MOMENTUM, settings.adam_weight_decay, products))
 
     @torch.no_grad()
@@ -58,11 +62,11 @@ class Updater:
         norm = nn.utils.get_total_norm(gradients) / self.loss_scale
         bad = (~norm.isfinite()).float()
         torch._foreach_mul_(gradients, (self.max_norm / (norm + 1e-6)).clamp(max=1) / self.loss_scale)
-        if bad.is_cuda:
+        if bad.device.type not in ("cpu", "mps"):  # there, asking costs little
             self._step_unless(bad, learning_rate, ema_decay)
         elif not bad:
             self._step_optimizers(learning_rate)
-            torch._foreach_lerp_(self.averages, self.parameters, 1 - float(ema_decay))  # type: ignore[arg-type]
+            torch._foreach_lerp_(self.averages, self.averaged, 1 - float(ema_decay))  # type: ignore[arg-type]
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         self.bad_streak.add_(1).mul_(bad)
@@ -80,13 +84,13 @@ class Updater:
         for optimizer in self.optimizers:
             optimizer.found_inf = bad
             # Fused Adam computes the same either way, but complains unless this says where it is running.
-            optimizer.param_groups[0]["capturable"] = torch.cuda.is_current_stream_capturing()
+            optimizer.param_groups[0]["capturable"] = bad.is_cuda and torch.cuda.is_current_stream_capturing()
         self._step_optimizers(learning_rate)
         kept = torch.where(bad > 0, 1.0, ema_decay)
         torch._foreach_mul_(self.averages, kept)  # type: ignore[arg-type]
-        torch._foreach_add_(self.averages, torch._foreach_mul(self.parameters, 1 - kept))  # type: ignore[arg-type]
+        torch._foreach_add_(self.averages, torch._foreach_mul(self.averaged, 1 - kept))  # type: ignore[arg-type]
 
-    def tensors(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """All that a resume needs beside the average, by name."""
         state = {"loss_scale": self.loss_scale, "bad_streak": self.bad_streak}
         for name, parameter in self.named.items():
@@ -96,7 +100,7 @@ class Updater:
         return state
 
     @torch.no_grad()
-    def restore(self, tensors: dict[str, Tensor]) -> None:
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         if self.scales_loss and tensors["loss_scale"] != 1:
             self.loss_scale.copy_(tensors["loss_scale"])
         self.bad_streak.copy_(tensors["bad_streak"])
@@ -105,12 +109,13 @@ class Updater:
         }
         for key, value in tensors.items():
             kind, _, name = key.partition("/")
+            if name not in self.named:  # not a parameter's, or of one that is no longer trained
+                continue
             if kind == "weights":
                 self.named[name].copy_(value)
-            elif name:
+            else:
                 # Fused Adam pairs elements by address, so its state must have the parameter's layout.
                 parameter = self.named[name]
                 layout = parameter if kind.startswith("exp_avg") else value
-                owners[parameter].state[parameter][kind] = torch.empty_like(layout, device=parameter.device).copy_(
-                    value
-                )
+                restored = torch.empty_like(layout, device=parameter.device).copy_(value)
+                owners[parameter].state[parameter][kind] = restored

@@ -1,149 +1,191 @@
-"""`train`: check everything, then set up a run and see it through."""
+"""A run of any task: check everything, claim the folder, train, export and push."""
 
 import logging
+import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
-from accelerate import Accelerator, DistributedType, PartialState
-from accelerate.tracking import get_available_trackers
-from accelerate.utils import ProjectConfiguration
+from accelerate.utils import parse_flag_from_env
 from safetensors.torch import load_file
 
-from ..errors import InputError, RunError
-from ..execution import compute_dtype, reusing_memory
-from ..exits import forgiving_output
+from ..errors import InputError, RunError, flag
 from ..hub.card import SavedModel
 from ..hub.origin import Origin
 from ..hub.repository import Repository, find_token
 from ..hub.upload import check_pushable, failed_push, push_to
-from ..launch import on_main, start_processes
 from ..runs.names import STATE_TENSORS
-from ..runs.run_folder import RunFolder
-from . import resuming
-from .config import TrainConfig
-from .interrupts import StopRequest
-from .learner import Learner
-from .loop import run_loop
-from .settings import RunSettings, fill_in
-from .setup import Setup, set_up
-from .steward import Steward
+from ..runs.run_folder import RunFolder, read_run_state
+from ..runtime.exits import forgiving_output
+from ..runtime.processes import Processes, start_processes
+from .callbacks.base import TrainCallback
+from .callbacks.checkpoints import Checkpoints
+from .callbacks.export import Export
+from .callbacks.logs import FileLog, Tracker, check_tracker
+from .callbacks.previews import Previews
+from .callbacks.progress import Progress
+from .callbacks.writer import CheckpointWriter
+from .config import RunConfig
+from .settings import Config, RunSettings, fill_in
+from .state import TrainState
+from .step import Stepper
+from .tasks.base import Task
+from .trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+_SHARDING = {
+    "FSDP": "ACCELERATE_USE_FSDP",
+    "DeepSpeed": "ACCELERATE_USE_DEEPSPEED",
+    "Megatron-LM": "ACCELERATE_USE_MEGATRON_LM",
+}
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """What a run came to.
+
+    Attributes:
+        output_dir: The folder of the model.
+        steps: Optimizer steps taken, resumes included.
+        seconds: Time spent training, resumes included.
+        held_out_loss: L_simple of the exported model on held-out pictures, if there are any.
+        repo_id: Where the model was pushed, if it was.
+        already_finished: Whether no step was left, so that nothing in the folder has changed.
+    """
+
     output_dir: Path
     steps: int
     seconds: float
     held_out_loss: float | None
     repo_id: str | None
-    already_finished: bool = False  # so nothing in the folder has changed
+    already_finished: bool = False
 
 
-def train(config: TrainConfig) -> TrainResult:
-    """Train, export to `config.output_dir`, and push if asked. Under `accelerate launch`, call it in every process."""
-    state, folder = start_processes(config.num_threads), RunFolder(config.output_dir)
+@dataclass(frozen=True)
+class Start(Generic[Config]):
+    """What a task is set up from."""
+
+    config: Config  # with all that was left out filled in
+    processes: Processes
+    checkpoint: Path | None = None
+    earlier: dict[str, Any] = field(default_factory=dict)  # that checkpoint's state
+
+
+def run_task(
+    config: Config,
+    kind: type[RunSettings],
+    set_up: Callable[[Start[Config]], Task],
+    source_model: str | os.PathLike | None,
+    callbacks: Sequence[TrainCallback],
+) -> TrainResult:
+    """`set_up` makes the task, with settings of this `kind`. `source_model` is any model that it starts from."""
+    _check_launch(callbacks)
+    processes = start_processes(config)
+    folder = RunFolder(config.output_dir)
+    is_batch_chosen = config.train_batch_size is not None
     with ExitStack() as cleanup:
         cleanup.enter_context(forgiving_output())
 
-        def claim() -> tuple[Path | None, dict[str, Any] | None]:
+        def claim() -> tuple[Path | None, dict[str, Any]]:
             cleanup.enter_context(folder)
-            base = config.pretrained_model_name_or_path
-            checkpoint = folder.find_checkpoint(config.resume_from_checkpoint, config.overwrite_output_dir, base)
-            return checkpoint, resuming.read_earlier(checkpoint) if checkpoint else None
+            checkpoint = folder.find_checkpoint(
+                config.resume_from_checkpoint, config.overwrite_output_dir, source_model
+            )
+            return checkpoint, read_run_state(checkpoint) if checkpoint else {}
 
-        checkpoint, earlier = on_main(state, claim)
-        config = fill_in(config, earlier["settings"] if earlier else {}, state.num_processes)
-        start_processes(config.num_threads)
-        accelerator = _accelerator(config)
-        repository = _repository(config, state)
-        run = set_up(config, accelerator, checkpoint, earlier)
-        folder.protect([*run.corpus.source.files(), config.model_config_name_or_path])
+        checkpoint, earlier = processes.on_main(claim)
+        config = fill_in(config, kind, earlier.get("settings", {}), processes.count)
+        start_processes(config)  # for the threads of a resumed run
+        check_tracker(config.logger)
+        repository = _repository(config, processes)
+        task = set_up(Start(config, processes, checkpoint, earlier))
+        folder.protect(task.input_files())
+        position = [earlier[name] for name in ("step", "seen", "seconds") if earlier]
+        state = TrainState(task.pipeline, task.settings, folder.root, *position)
 
-        if checkpoint and on_main(state, lambda: _is_finished(folder, checkpoint, run)):
-            logger.info("This run finished at step %d, so nothing changes; to go on, give a longer length", run.at.step)
-            repo_id = on_main(state, lambda: _publish(repository, folder))
-            held_out_loss = SavedModel.read(folder.root).training.get("held_out_loss")
-            return TrainResult(folder.root, run.at.step, run.at.seconds, held_out_loss, repo_id, already_finished=True)
-
-        learner = _learner(accelerator, run, checkpoint)
-        state.wait_for_everyone()  # all have read the checkpoint before its folder changes
-
-        def begin() -> None:
-            folder.check_model_is_ours()
-            if repository:
-                check_pushable(repository, run.pipeline, Origin.of(str(folder.root)) if folder.continues else None)
-            folder.begin(checkpoint, run.at.step, {"command": config.command, **_without_paths(run.settings)})
-
-        on_main(state, begin)
-        steward = None
-        if state.is_main_process:
-            steward = Steward(learner, run.pipeline, run.corpus, run.at, run.data, folder, repository)
-            cleanup.callback(steward.close)
-        with StopRequest() as stop, reusing_memory(learner.device):
-            run_loop(learner, run.at, steward, stop)
-        if steward:
-            steward.finish()
-        repo_id = _publish(repository, folder)
-    return TrainResult(folder.root, run.at.step, run.at.seconds, steward.held_out_loss if steward else None, repo_id)
+        is_finished = checkpoint is not None and processes.on_main(lambda: _is_finished(folder, checkpoint, state))
+        if is_finished:
+            logger.info("This run finished at step %d, so nothing changes; to go on, give a longer length", state.step)
+        else:
+            trainer = Trainer(Stepper(task, processes, is_batch_chosen), state, agrees_every_step=bool(callbacks))
+            processes.on_main(lambda: _check_outputs(folder, task, repository))
+            tensors = load_file(checkpoint / STATE_TENSORS) if checkpoint else None
+            flags = {name: value for name, value in asdict(task.settings).items() if name != "logging_dir"}
+            processes.wait()  # all have read the checkpoint before its folder changes
+            processes.on_main(lambda: folder.begin(checkpoint, state.step, {"command": config.command, **flags}))
+            if processes.is_main:
+                trainer.callbacks = [*_own_callbacks(trainer, folder, repository, bool(callbacks), cleanup), *callbacks]
+            if tensors:
+                trainer.load_state_dict(tensors)
+                tensors = None  # a mapped file cannot be pruned on Windows
+            trainer.run()
+        # The other processes wait here, so that the model exists when they return.
+        held_out_loss, repo_id = processes.on_main(lambda: _publish(repository, folder))
+    return TrainResult(folder.root, state.step, state.seconds, held_out_loss, repo_id, is_finished)
 
 
-def _repository(config: TrainConfig, state: PartialState) -> Repository | None:
+def _check_launch(callbacks: Sequence[TrainCallback]) -> None:
+    for callback in callbacks:
+        if not isinstance(callback, TrainCallback):
+            raise InputError(f"callbacks must be instances of ddpm_hf.TrainCallback; got {callback!r}")
+    for name, variable in _SHARDING.items():
+        if parse_flag_from_env(variable):
+            raise InputError(f"{name} shards the model; launch with plain data parallelism")
+    if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
+        raise InputError(
+            f"give {flag('gradient_accumulation_steps')} to the script, not to `accelerate launch` or its config"
+        )
+
+
+def _repository(config: RunConfig, processes: Processes) -> Repository | None:
     """For the first process. Only the token is checked: nothing is created until the data is known to be good."""
     if not config.push_to_hub:
         return None
-    on_main(state, lambda: bool(find_token(config.hub_token)))  # so that all processes stop if there is none
-    if not state.is_main_process:
+    processes.on_main(lambda: bool(find_token(config.hub_token)))  # so that all processes stop if there is none
+    if not processes.is_main:
         return None
     name = config.hub_model_id or Path(config.output_dir).resolve().name
     return Repository(name, bool(config.hub_private_repo), config.hub_token, config.hub_overwrite)
 
 
-def _publish(repository: Repository | None, folder: RunFolder) -> str | None:
-    if repository is None:
-        return None
-    try:
-        return push_to(repository, folder.root)
-    except InputError as error:
-        raise RunError(f"{failed_push(repository, folder.root)}: {error}") from error
-
-
-def _without_paths(settings: RunSettings) -> dict[str, Any]:
-    return {name: value for name, value in asdict(settings).items() if name != "logging_dir"}
-
-
-def _is_finished(folder: RunFolder, checkpoint: Path, run: Setup) -> bool:
+def _is_finished(folder: RunFolder, checkpoint: Path, state: TrainState) -> bool:
     """No step is left, and the last export was made. Earlier releases did not record that, but drew its samples."""
-    if run.settings.progress(run.at.step, run.at.seconds) < 1 or not folder.is_up_to_date(checkpoint, run.at.step):
+    if state.progress < 1 or not folder.is_up_to_date(checkpoint, state.step):
         return False
     model = SavedModel.read(folder.root)
-    return model.training.get("steps") == run.at.step and model.training.get("finished", model.has_samples)
+    return model.training.get("steps") == state.step and model.training.get("finished", model.has_samples)
 
 
-def _accelerator(config: TrainConfig) -> Accelerator:
-    if config.logger and config.logger not in map(str, get_available_trackers()):
-        raise InputError(
-            f"--logger {config.logger} is not installed, or is no tracker of Accelerate's: pip install {config.logger}"
-        )
-    # `execution` picks each operation's precision itself, and `Learner` accumulates.
-    accelerator = Accelerator(
-        mixed_precision="no",
-        log_with=config.logger,
-        project_config=ProjectConfiguration(logging_dir=str(Path(config.output_dir, str(config.logging_dir)))),
-    )
-    if accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM):
-        raise InputError(f"{accelerator.distributed_type.value} shards the model; launch with plain data parallelism")
-    if accelerator.gradient_accumulation_steps != 1:
-        raise InputError("give --gradient_accumulation_steps to the script, not to `accelerate launch` or its config")
-    return accelerator
+def _check_outputs(folder: RunFolder, task: Task, repository: Repository | None) -> None:
+    folder.check_model_is_ours()
+    if repository:
+        check_pushable(repository, task.pipeline, Origin.of(str(folder.root)) if folder.continues else None)
 
 
-def _learner(accelerator: Accelerator, run: Setup, checkpoint: Path | None) -> Learner:
-    dtype = compute_dtype(run.settings.precision, accelerator.device)
-    learner = Learner(accelerator, run.pipeline, run.corpus, run.settings, dtype)
-    if checkpoint:
-        learner.updater.restore(load_file(checkpoint / STATE_TENSORS))
-    return learner
+def _own_callbacks(
+    trainer: Trainer, folder: RunFolder, repository: Repository | None, has_others: bool, cleanup: ExitStack
+) -> list[TrainCallback]:
+    tracker = Tracker(folder, trainer.extras)
+    progress = Progress()
+    writer = CheckpointWriter(folder, repository.id if repository else trainer.state.settings.hub_model_id)
+    for close in (tracker.close, progress.close, writer.wait):
+        cleanup.callback(close)
+    checkpoints = Checkpoints(trainer, writer, waits=has_others)
+    previews = Previews(trainer)
+    export = Export(trainer, checkpoints, previews, repository)
+    records = [FileLog(folder, trainer.extras), tracker, progress]
+    return [*records, *trainer.task.callbacks(trainer), checkpoints, previews, export]
+
+
+def _publish(repository: Repository | None, folder: RunFolder) -> tuple[float | None, str | None]:
+    """The model's held-out loss, and where it was pushed."""
+    held_out_loss = SavedModel.read(folder.root).training.get("held_out_loss")
+    if repository is None:
+        return held_out_loss, None
+    try:
+        return held_out_loss, push_to(repository, folder.root)
+    except InputError as error:
+        raise RunError(f"{failed_push(repository, folder.root)}: {error}") from error

@@ -1,0 +1,50 @@
+"""A run's pictures: those that it trains on, and those that it holds out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..images.ranges import Ranges
+from .cache import Pictures, prepare
+from .config import DataConfig
+from .rows import Source
+
+MAX_HELD_OUT = 256
+# With no split for it, one picture in this many is held out, if that makes at least two.
+HELD_OUT_SHARE = 50
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    source: Source
+    pictures: Pictures
+    indices: np.ndarray  # of the `pictures` that are trained on
+    held_out: Pictures
+    held_out_indices: np.ndarray
+
+
+def withheld_indices(pictures: Pictures) -> np.ndarray:
+    """Those that a run holds out when the data has no split for it."""
+    distinct = pictures.distinct
+    count = min(MAX_HELD_OUT, len(distinct) // HELD_OUT_SHARE)
+    return distinct[np.linspace(0, len(distinct) - 1, count if count > 1 else 0).astype(int)]
+
+
+def load_training_set(
+    source: Source,
+    config: DataConfig,
+    size: tuple[int, int],
+    channels: int | None,
+    may_withhold: bool,
+    known: Ranges | None = None,
+) -> TrainingSet:
+    """No picture is on both sides, however often it occurs. `known` has the ranges of a model that is resumed."""
+    pictures = prepare(source, config, size, channels, known)
+    everything = np.arange(len(pictures))
+    if source.held_out is not None:
+        held_out = prepare(source.held_out.spread(MAX_HELD_OUT), config, size, pictures.channels, pictures.ranges)
+        is_unseen = ~np.isin(held_out.hashes[held_out.distinct], pictures.hashes)
+        return TrainingSet(source, pictures, everything, held_out, held_out.distinct[is_unseen])
+    withheld = withheld_indices(pictures) if may_withhold else everything[:0]
+    is_kept = ~np.isin(pictures.hashes, pictures.hashes[withheld])
+    return TrainingSet(source, pictures, everything[is_kept], pictures, withheld)

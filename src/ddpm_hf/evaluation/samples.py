@@ -1,0 +1,104 @@
+"""What is scored, a model or a folder of samples, and the real pictures to match it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..data.cache import MAX_KEPT_SIDE, Pictures, choose_size, prepare
+from ..data.report import KINDS
+from ..data.rows import Source
+from ..data.sources import open_source
+from ..errors import InputError, flag
+from ..images import Encoding
+from ..images.ranges import PLAIN
+from ..models.classes import ClassIndex, find_classes, no_class, spare_row
+from ..pipeline.pipeline import DDPMPipeline
+from ..pipeline.series import Series
+from ..runs.names import GRID
+from .config import EvaluationConfig
+
+DEFAULT_SAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Samples:
+    count: int
+    batch: Callable[[np.ndarray], Tensor]  # by number, in [-1, 1]
+    batch_size: int
+    origin: dict[str, Any]
+
+
+def read_matching(
+    source: Source, config: EvaluationConfig, shape: tuple[int, int, int], encoding: Encoding, subject: str
+) -> Pictures:
+    """As the model's training read its own. A size or channels that training would not have taken must be asked for."""
+    channels, size = shape[0], shape[1:]
+    usual = source.usual_size or size
+    is_fitted = encoding.resized or max(usual) > MAX_KEPT_SIDE or choose_size(source, config) == size
+    found = config.size or (size if is_fitted else usual)
+    if found != size:
+        raise InputError(
+            f"the data is {found[0]}x{found[1]}, but {subject} {size[0]}x{size[1]}; "
+            f"to resize the data, pass {flag('resolution', f'{size[0]}x{size[1]}')}"
+        )
+    wanted = config.channels or (channels if channels == 4 or encoding.converted else None)
+    config = replace(config, preserve_input_precision=config.preserve_input_precision or encoding.deep)
+    pictures = prepare(source, config, size, wanted, encoding.ranges)
+    if pictures.channels != channels:
+        raise InputError(
+            f"the data is {KINDS[pictures.channels]} ({pictures.channels} channels), but {subject} {channels} "
+            f"channels; to convert the data, pass {flag('channels', channels)}"
+        )
+    return pictures
+
+
+def of_folder(folder: str, data: Source, config: EvaluationConfig) -> tuple[Samples, Pictures]:
+    """The samples in a folder, and the real pictures to match them. Deep samples are read in the data's range."""
+    plain = EvaluationConfig(train_data_dir=folder, cache_dir=config.cache_dir)
+    source = open_source(plain, ignored=(GRID,))
+    source = source.head(config.num_images or len(source))
+    size = config.size or source.usual_size or choose_size(source, config)
+    pictures = prepare(source, replace(config, value_range=None), size, config.channels)
+    real = read_matching(data, config, pictures.shape, Encoding(), "the samples have")
+    deep = {kind: span for kind, span in real.ranges.items() if kind != PLAIN}
+    if deep:
+        pictures = prepare(source, replace(config, value_range=None), size, config.channels, deep)
+    return Samples(len(pictures), pictures.batch, config.batch_size or 64, {"samples": source.name}), real
+
+
+def class_labels(pipeline: DDPMPipeline, source: Source, labels: np.ndarray) -> list[ClassIndex | None]:
+    """The model's classes for the data's labels. Each class of the data must be one of the model's."""
+    names = pipeline.class_names
+    present = np.unique(source.labels[source.labels >= 0]).tolist()
+    # A model that was saved without names can only have the data's classes in the data's order.
+    is_by_position = spare_row(pipeline.unet) is None and len(names) == len(source.class_names)
+    try:
+        found = find_classes(names, [label if is_by_position else source.class_names[label] for label in present])
+    except InputError as error:
+        raise InputError(f"the data has a class that the model does not know: {error}") from None
+    rows = dict(zip(present, found))
+    return [rows.get(label) for label in labels.tolist()]
+
+
+def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -> Samples:
+    """A conditional model is asked for the data's classes in the data's proportions, if the data has any."""
+    count = config.num_images or DEFAULT_SAMPLES
+    labels: list[Any] = []
+    origin: dict[str, Any] = {}
+    if pipeline.class_names and source.class_names:
+        quantiles = np.sort(source.labels)[((np.arange(count) + 0.5) * len(source) / count).astype(int)]
+        labels, origin["classes"] = class_labels(pipeline, source, quantiles), "the data's"
+    elif pipeline.class_names and no_class(pipeline.unet) is None:
+        labels, origin["classes"] = (
+            [ClassIndex(number % len(pipeline.class_names)) for number in range(count)],
+            "in turn",
+        )
+    elif pipeline.class_names:
+        origin["classes"] = "none, as the data has none"
+
+    series = Series(pipeline, config, labels)
+    origin |= {"sampler": config.sampler, "steps": series.steps}
+    return Samples(count, lambda numbers: series.pictures(numbers.tolist()), series.batch_size, origin)

@@ -1,0 +1,1 @@
+"""What a network is told, what it records, and how it runs."""

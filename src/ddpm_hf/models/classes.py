@@ -1,0 +1,131 @@
+"""The classes of a conditional model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from diffusers import UNet2DModel
+from torch import Tensor
+
+from ..errors import InputError
+from ..runtime.names import same_spelling
+from .notes import read_note, write_note
+
+MAX_LISTED = 50
+
+
+class ClassIndex(int):
+    """A class by its place in the embedding, whatever the classes are named."""
+
+
+def class_names(unet: UNet2DModel) -> list[str]:
+    """Empty for an unconditional model; numbers for a conditional one that was saved without names."""
+    rows = unet.config.num_class_embeds or 0
+    return [str(name) for name in (rows and read_note(unet, "class_names")) or range(rows)]
+
+
+def spare_row(unet: UNet2DModel) -> int | None:
+    """The row after the classes, which only our own models are known to have."""
+    names = unet.config.num_class_embeds and read_note(unet, "class_names")
+    return len(names) if names else None
+
+
+def no_class(unet: UNet2DModel) -> int | None:
+    """The spare row, if label dropout has trained it to mean "no class"."""
+    row, is_trained = spare_row(unet), read_note(unet, "no_class_trained")
+    if row is not None and is_trained is None and not unet.class_embedding.weight.is_meta:
+        # Earlier releases did not record it, but rows start at zero.
+        table = unet.class_embedding.weight
+        is_trained = bool(table[row].any() or not table.any())
+    return None if is_trained is False else row
+
+
+def _unlabelled_embedding(unet: UNet2DModel) -> Tensor:
+    table, row = unet.class_embedding.weight.detach(), no_class(unet)
+    return table[: len(class_names(unet))].mean(0) if row is None else table[row]
+
+
+def with_classes(unet: UNet2DModel, names: list[str]) -> UNet2DModel:
+    """A copy for these classes. Those that it knows keep their embedding; the rest start as "no class"."""
+    known = [same_spelling(name) for name in class_names(unet)]
+    copy = UNet2DModel.from_config(unet.config, num_class_embeds=len(names) + 1)
+    table = torch.zeros_like(copy.class_embedding.weight)
+    if known:
+        table[:] = _unlabelled_embedding(unet)
+        for row, name in enumerate(map(same_spelling, names)):
+            if name in known:
+                table[row] = unet.class_embedding.weight.detach()[known.index(name)]
+    copy.load_state_dict(unet.state_dict() | {"class_embedding.weight": table})
+    write_note(copy, "class_names", list(names))
+    return copy
+
+
+def without_classes(unet: UNet2DModel) -> UNet2DModel:
+    """An unconditional copy: the embedding of "no class" joins the bias of the time embedding that it is added to."""
+    weights = {name: value for name, value in unet.state_dict().items() if name != "class_embedding.weight"}
+    weights["time_embedding.linear_2.bias"] = weights["time_embedding.linear_2.bias"] + _unlabelled_embedding(unet)
+    copy = UNet2DModel.from_config(unet.config, num_class_embeds=None)
+    copy.load_state_dict(weights)
+    for note in ("class_names", "no_class_trained"):
+        write_note(copy, note, None)
+    return copy
+
+
+def as_list(labels: Any) -> list[Any]:
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    return list(labels) if isinstance(labels, list | tuple | range) else [labels]
+
+
+def has_positions(names: list[str]) -> bool:
+    """Whether a number may count the classes from 0: not if one of them is named by another number."""
+    return all(int(name) == row for row, name in enumerate(names) if name.isdecimal())
+
+
+def find_classes(names: list[str], labels: Sequence[Any]) -> list[ClassIndex]:
+    """The class of each name or number. 1 and "1" are the same: first a name, and otherwise a position."""
+    if labels and not names:
+        raise InputError("class_labels were given, but this model has no classes")
+    by_name, by_number = defaultdict(list), defaultdict(list)
+    for row, name in enumerate(names):
+        by_name[same_spelling(name)].append(row)
+        if name.isdecimal():
+            by_number[int(name)].append(row)
+    if has_positions(names):
+        by_number |= {row: [row] for row in range(len(names)) if row not in by_number}
+
+    def find(label: Any) -> ClassIndex:
+        if isinstance(label, ClassIndex):
+            return label
+        text = same_spelling(str(int(label) if isinstance(label, Integral) else label))
+        rows = by_name.get(text) or (by_number.get(int(text)) if text.isdecimal() else None)
+        if not rows:
+            raise InputError(f"unknown class {label!r}; {_choices(names)}")
+        if len(rows) > 1:
+            raise InputError(f"the class {label!r} is ambiguous: it names the classes at {', '.join(map(str, rows))}")
+        return ClassIndex(rows[0])
+
+    return [find(label) for label in labels]
+
+
+def _choices(names: list[str]) -> str:
+    listed = ", ".join(names[:MAX_LISTED]) + (", ..." if len(names) > MAX_LISTED else "")
+    if has_positions(names):
+        return f"give a number from 0 to {len(names) - 1} or one of: {listed}"
+    return f"these classes are named by numbers, so give one of the names: {listed}"
+
+
+def label_rows(unet: UNet2DModel, labels: Any, count: int) -> Tensor | None:
+    """Embedding rows for `count` pictures from names, numbers or None; one label serves them all."""
+    names, labels = class_names(unet), as_list(labels)
+    found = iter(find_classes(names, [label for label in labels if label is not None]))
+    if not names:
+        return None
+    unlabelled = no_class(unet) if None in labels else None
+    if None in labels and unlabelled is None:
+        raise InputError(f"this model needs class_labels, since it never trained without one; {_choices(names)}")
+    rows = [unlabelled if label is None else next(found) for label in labels]
+    if len(rows) not in (1, count):
+        raise InputError(f"got {len(rows)} class_labels for {count} pictures")
+    return torch.tensor(rows).expand(count)

@@ -1,0 +1,7 @@
+"""The fast way to run a stock `UNet2DModel`: the same function of the same parameters, for less work."""
+
+from .graphs import Graph
+from .inference import Network, NetworkCache, fingerprint
+from .trainable import TrainableUNet, lay_out
+
+__all__ = ["Graph", "Network", "NetworkCache", "TrainableUNet", "fingerprint", "lay_out"]

@@ -1,0 +1,73 @@
+"""`sample`: a folder of pictures from a model."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ..images import grid
+from ..models.classes import ClassIndex, find_classes
+from ..runs.pictures import PictureFolder
+from ..runtime.names import same_spelling
+from ..runtime.progress import progress_bar
+from .config import SampleConfig
+from .loading import open_model
+from .pipeline import DDPMPipeline
+from .series import Series
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    count: int
+    output_dir: Path
+    grid: Path
+    sampler: str
+    steps: int
+
+
+def sample(model: str | os.PathLike | DDPMPipeline, config: SampleConfig | None = None) -> SampleResult:
+    """Write numbered pictures and their grid to `config.output_dir`, batch by batch.
+
+    Args:
+        model: A pipeline, or anything that `load_pipeline` opens.
+        config: How many pictures, and how to draw them.
+
+    Returns:
+        Their `count`, `output_dir` and `grid`, with the `sampler` and its `steps`.
+    """
+    config = config or SampleConfig()
+    with PictureFolder(config.output_dir) as folder:
+        folder.protect([config.image, config.mask_image])
+        folder.check_room(config.num_images, config.overwrite_output_dir, labelled=bool(config.class_labels))
+        pipeline = open_model(model, config)
+        labels = _read_labels(pipeline, config.class_labels or [])
+        editing = {name: getattr(config, name) for name in ("image", "strength", "mask_image", "resamples")}
+        series = Series(pipeline, config, labels, editing)
+        encoding = pipeline.encoding
+
+        def make_grid(first: list[Any]) -> Image.Image:
+            shown = [encoding.to_picture(values) for values in first] if encoding.is_deep else first
+            return grid(shown, len(labels) if len(labels) > 1 else None)
+
+        batches = _with_progress(series, config.num_images, "data" if encoding.is_deep else "pil")
+        sheet = folder.write_all(batches, make_grid, [pipeline.class_names[label] for label in labels])
+    return SampleResult(config.num_images, folder.root, sheet, config.sampler, series.steps)
+
+
+def _read_labels(pipeline: DDPMPipeline, given: list[Any]) -> list[ClassIndex]:
+    """Commas separate classes too, unless a class has one in its name."""
+    names = set(map(same_spelling, pipeline.class_names))
+    words = [word for text in map(str, given) for word in ([text] if same_spelling(text) in names else text.split(","))]
+    return find_classes(pipeline.class_names, words)
+
+
+def _with_progress(series: Series, count: int, output_type: str) -> Iterator[Any]:
+    is_one_batch = count <= series.batch_size
+    series.pipeline.set_progress_bar_config(disable=not is_one_batch)
+    with progress_bar("Sampling", count, unit=" pictures", disable=is_one_batch) as progress:
+        for batch in series.batches(range(count), output_type):
+            yield batch
+            progress.update(len(batch))

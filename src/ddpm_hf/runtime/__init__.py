@@ -1,0 +1,1 @@
+"""What every job needs of its machine: devices, processes, seeds, files, options and progress."""

@@ -1,0 +1,97 @@
+"""Choosing a device and a precision, and moving tensors there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from accelerate.utils import parse_flag_from_env
+from torch import Tensor
+
+from ..errors import InputError, check_choice, first_line, flag
+from .choices import PRECISIONS
+
+Nested = TypeVar("Nested")  # a tensor, None, or a tuple of those to any depth
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+FIRST_TENSOR_CORES = (7, 0)  # the CUDA capability from which fp16 is faster than fp32
+
+
+def best_device() -> torch.device:
+    if parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return torch.device("cpu")
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def find_device(asked: str | torch.device | None) -> torch.device:
+    """The device that was asked for, proven to work, or else the best at hand."""
+    if asked is None:
+        return best_device()
+    try:
+        return torch.empty(1, device=asked).device
+    except Exception as error:  # a misspelt name, a build without it and a missing card each fail their own way
+        raise InputError(f"cannot use {flag('device', str(asked))}: {first_line(error)}") from error
+
+
+def cpu_has(feature: str) -> bool:
+    """`feature` is `avx512_bf16` or `amx_tile`. PyTorch has no public way to ask, and without one we assume not."""
+    return getattr(torch.cpu, f"_is_{feature}_supported", lambda: False)()
+
+
+def bf16_or_fp32(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware has it, since emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_native = device.type == "cpu" and cpu_has("avx512_bf16")
+    return torch.bfloat16 if is_native else torch.float32
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 where it is native, fp16 on older NVIDIA cards such as the T4 and V100, and otherwise fp32."""
+    check_choice("precision", precision, PRECISIONS)
+    if precision != "auto":
+        return DTYPES[precision]
+    dtype = bf16_or_fp32(device)
+    if dtype == torch.float32 and device.type == "cuda":
+        return torch.float16 if torch.cuda.get_device_capability(device) >= FIRST_TENSOR_CORES else dtype
+    return dtype
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Mixed precision in `dtype`; none if that is fp32."""
+    is_mixed = dtype != torch.float32
+    return torch.autocast(device.type, dtype if is_mixed else None, enabled=is_mixed)
+
+
+@contextmanager
+def exact_fp32(dtype: torch.dtype) -> Iterator[None]:
+    """cuDNN rounds fp32 to TF32 unless it is told not to, which suits only the fp32 layers of a half-precision job."""
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = dtype != torch.float32
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host, without waiting for queued work. MPS may read a temporary after it is gone, so it must wait."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nested: Nested) -> Nested:
+    """`nested`, with `function` applied to each of its tensors."""
+    if isinstance(nested, Tensor):
+        return function(nested)  # type: ignore[return-value]
+    if not isinstance(nested, tuple):
+        return nested
+    parts = [map_tensors(function, part) for part in nested]
+    return getattr(nested, "_make", tuple)(parts)  # type: ignore[return-value]
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    if isinstance(nested, tuple):
+        return [tensor for part in nested for tensor in tensors_in(part)]
+    return [nested] if isinstance(nested, Tensor) else []

@@ -1,0 +1,115 @@
+"""Config fields that carry their own help, so that a flag and its Python name are written once."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+from ..errors import InputError, check_choice, check_range, flag
+from .choices import PRECISIONS, SAMPLERS
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    choices: Sequence[Any] | None = None,
+    within: tuple[float, ...] | None = None,
+    group: str | None = None,
+    secret: bool = False,
+) -> Any:
+    """`within` is (lowest,) or (lowest, highest). `group` starts a new heading in `--help`."""
+    about = {"help": help, "choices": choices, "within": within, "group": group, "default": default}
+    return field(default=default, metadata=about, repr=not secret)
+
+
+def kept_option(default: Any, help: str, **more: Any) -> Any:
+    """An `option` that is None when left out, so that a resumed run can tell and keep its own value."""
+    return field(default=None, metadata=option(default, help, **more).metadata)
+
+
+def option_of(config: Any, name: str, kept: bool = False) -> Any:
+    """Another config's option once more; if `kept`, as a `kept_option`."""
+    spec = next(spec for spec in fields(config) if spec.name == name)
+    return field(default=None if kept else spec.default, metadata={**spec.metadata, "group": None})
+
+
+def value_types(spec: Field) -> tuple[tuple[Any, ...], bool]:
+    """The types that a field's values may have, and whether it holds a list of them."""
+    kinds = get_args(spec.type) if isinstance(spec.type, UnionType) else (spec.type,)
+    is_list = get_origin(kinds[0]) is list
+    return get_args(kinds[0]) if is_list else kinds, is_list
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checks its fields, and expands `~` in paths, which a shell leaves alone after `--flag=`."""
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is None:
+                continue
+            kinds, is_list = value_types(spec)
+            if is_list:
+                values = value if isinstance(value, list | tuple) else [value]
+                checked = [_checked(spec, kinds, each) for each in values]
+            else:
+                checked = _checked(spec, kinds, value)
+            object.__setattr__(self, spec.name, checked)
+
+
+def _checked(spec: Field, kinds: tuple[Any, ...], value: Any) -> Any:
+    name = flag(spec.name)
+    if spec.metadata["choices"]:
+        check_choice(name, value, spec.metadata["choices"])
+    if spec.metadata["within"]:
+        check_range(name, value, *spec.metadata["within"], whole=kinds[0] is int)
+    if Path not in kinds:
+        return value
+    if not str(value).strip():
+        raise InputError(f"{name} is empty, as when a shell variable is not set")
+    expanded = os.path.expanduser(value)
+    return expanded if isinstance(value, str) else Path(expanded)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions(Options):
+    device: str | None = option(None, "cpu, cuda, cuda:1, mps and so on (default: the best at hand)", group="hardware")
+    num_threads: int | None = option(None, "CPU threads for each process", within=(1,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(DeviceOptions):
+    """For every job that opens a model."""
+
+    allow_pickle: bool = option(
+        False, "read the tensors, and nothing else, of a model that has only pickled .bin weights", group="model files"
+    )
+
+
+_USUAL_STEPS = ", ".join(f"{kind.usual_steps or 'all'} for {name}" for name, kind in SAMPLERS.items())
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    """How a numbered series of pictures is drawn."""
+
+    sampler: str = option("fast", "how to sample; `ddpm` is the paper's chain", choices=[*SAMPLERS], group="sampling")
+    num_inference_steps: int | None = option(None, f"sampling steps (default: {_USUAL_STEPS})", within=(1,))
+    guidance_scale: float = option(1.0, "above 1, follow the class or condition more closely", within=(0,))
+    precision: str = option("auto", "the number format that the networks compute in", choices=PRECISIONS)
+    batch_size: int | None = option(None, "pictures at once (default: as many as suit the hardware)", within=(1,))
+    seed: int = option(0, "fixes every random draw", within=(0,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubOptions(Options):
+    hub_model_id: str | None = option(
+        None, "the repository, as org/name (default in a run: the output folder's name)", group="publishing"
+    )
+    hub_private_repo: bool | None = kept_option(False, "make the repository private")
+    hub_overwrite: bool = option(False, "replace an unrelated model, or a card edited on the Hub")
+    hub_token: str | None = option(None, "a Hub token (default: the one you logged in with)", secret=True)

@@ -1,0 +1,1 @@
+"""All that the first process does beside training."""

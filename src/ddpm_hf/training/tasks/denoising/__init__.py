@@ -1,0 +1,1 @@
+"""Learning to denoise pictures: the paper's task."""
