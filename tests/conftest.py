@@ -75,3 +75,29 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield hub
         hub.shutdown()
+
+
+@pytest.fixture(scope="session")
+def small_dino(tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("dino")
+    config = Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=56, initializer_range=0.5
+    )
+    Dinov2Model(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def small_autoencoder(tmp_path_factory):
+    """Four latent channels at half the size."""
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("autoencoder")
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    AutoencoderKL(**blocks, block_out_channels=(8, 8), norm_num_groups=2).save_pretrained(folder)
+    (folder / "README.md").write_text("---\nlicense: mit\n---\nAn autoencoder.")
+    return folder

@@ -27,7 +27,7 @@ from support import (
 from ddpm_hf import DataConfig, InputError, train
 from ddpm_hf.data import archives, folders
 from ddpm_hf.data.sources import open_source
-from ddpm_hf.data.training_set import load_corpus
+from ddpm_hf.data.training_set import load_training_set
 
 STACK = np.stack([random_pixels(seed=seed) for seed in range(6)])
 
@@ -270,8 +270,8 @@ def test_duplicates_are_counted_and_never_on_both_sides(tmp_path):
     assert cli("inspect", tmp_path / "all")["duplicates"] == 100
     for name, counts in (("all", (196, 2)), ("split", (100, 3))):
         config = DataConfig(train_data_dir=tmp_path / name)
-        corpus = load_corpus(open_source(config), config, (8, 8), None, True)
-        seen, unseen = corpus.pictures.rows[corpus.members], corpus.held_out.rows[corpus.held_out_members]
+        corpus = load_training_set(open_source(config), config, (8, 8), None, True)
+        seen, unseen = corpus.pictures.rows[corpus.indices], corpus.held_out.rows[corpus.held_out_indices]
         assert (len(seen), len(unseen)) == counts and not {*map(bytes, seen)} & {*map(bytes, unseen)}
 
 

@@ -109,7 +109,7 @@ def test_columns_are_found_by_type(tmp_path):
         {"a": images, "b": images[::-1], "kind": ["x", "y", "y", "x"], "size": [1, 1, 2, 2]}
     )
     table.save_to_disk(tmp_path)
-    with pytest.raises(InputError, match="a, b, kind, size with --image_column"):
+    with pytest.raises(InputError, match="a, b, kind, size with image_column"):
         read(dataset_name=tmp_path)
     with pytest.raises(InputError, match="label_column"):
         open_source(DataConfig(dataset_name=tmp_path, image_column="b"), need_labels=True)

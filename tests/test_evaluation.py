@@ -10,26 +10,13 @@ import scipy.linalg
 import torch
 from huggingface_hub import ModelCard
 from PIL import Image
-from support import cli, make_pipeline, quick_config, refusal, seeded, two_processes, write_pictures
+from support import cli, make_pipeline, quick_config, random_pixels, refusal, seeded, two_processes, write_pictures
 
-from ddpm_hf import EvaluationConfig, InputError, evaluate, train
+from ddpm_hf import EvaluationConfig, InputError, evaluate, load_pipeline, train
 from ddpm_hf.evaluation import features, statistics
 from ddpm_hf.evaluation.quality import find_caveats
 
 A, B = torch.randn(60, 5, generator=seeded()), torch.randn(40, 5, generator=seeded(1)) * 1.5 + 0.5
-
-
-@pytest.fixture(scope="module")
-def small_dino(tmp_path_factory):
-    from transformers import Dinov2Config, Dinov2Model
-
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("dino")
-    config = Dinov2Config(
-        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=56, initializer_range=0.5
-    )
-    Dinov2Model(config).save_pretrained(folder)
-    return str(folder)
 
 
 def test_frechet_distance_is_the_textbooks():
@@ -95,7 +82,7 @@ def test_a_folder_of_copies_is_seen_as_such_and_real_features_are_cached(small_d
 def test_dinov2_features_are_transformers_own():
     from transformers import AutoModel
 
-    picture = Image.radial_gradient("L").resize((32, 32)).convert("RGB")
+    picture = Image.fromarray(np.kron(random_pixels((4, 4)), np.ones((8, 8, 1), np.uint8)))
     ours = features.dinov2("facebook/dinov2-small", torch.device("cpu"), torch.float32)
     x = (np.asarray(picture.resize((224, 224), Image.Resampling.BICUBIC)) / 255 - [0.485, 0.456, 0.406]) / [
         0.229,
@@ -104,7 +91,7 @@ def test_dinov2_features_are_transformers_own():
     ]
     expected = AutoModel.from_pretrained("facebook/dinov2-small")(torch.tensor(x).float().permute(2, 0, 1)[None])
     got = ours(torch.tensor(np.asarray(picture)).permute(2, 0, 1)[None] / 127.5 - 1)
-    assert torch.cosine_similarity(got, expected.last_hidden_state[:, 0]) > 0.97
+    assert torch.cosine_similarity(got, expected.last_hidden_state[:, 0]) > 0.995
 
 
 def test_inception_scores_on_stand_in_weights(pictures, tmp_path, monkeypatch):
@@ -172,7 +159,7 @@ def test_mismatches_and_missing_extras_give_one_line(finished_run, pictures, tmp
         ([finished_run, write_pictures(tmp_path / "grey", 2, channels=1)], "--channels 3"),
         ([finished_run, pictures, "--metrics", "fid"], "torch-fidelity"),
         ([finished_run, pictures, "--metrics", "fdi"], "fd_dinov2"),
-        ([pictures, pictures], "bpd needs a model"),
+        ([pictures, pictures, "--metrics=bpd"], "bpd needs a model"),
     ]:
         assert cause in refusal(capsys, "evaluate", *words)
 
@@ -235,4 +222,20 @@ def test_duplicates_in_the_data_hide_no_copies(small_dino, tmp_path):
 def test_camera_photos_are_read_as_training_read_them(tmp_path):
     photos = write_pictures(tmp_path / "photos", 2, (300, 400))
     train(quick_config(photos, tmp_path / "run", resolution=8, channels=1, max_train_steps=1))
-    assert cli("evaluate", tmp_path / "run", photos)["bpd"]["count"] == 2
+    assert cli("evaluate", tmp_path / "run", photos, "--metrics=bpd")["bpd"]["count"] == 2
+
+
+def test_a_bare_evaluate_scores_unseen_pictures_quality_beside_its_floor_and_copies(small_dino, tmp_path, caplog):
+    data = write_pictures(tmp_path / "data", 100)
+    train(quick_config(data, tmp_path / "run", max_train_steps=1))
+    words = ["evaluate", tmp_path / "run", data, "--num_inference_steps=2", "--dinov2_model"]
+    scores = cli(*words, small_dino, "--write_card")
+    assert list(scores) == ["bpd", "fd_dinov2", "copies"] and {score["better"] for score in scores.values()} == {
+        "lower"
+    }
+    unseen = load_pipeline(tmp_path / "run").bits_per_dim([data / "000.png", data / "099.png"])
+    assert scores["bpd"]["held_out"] and scores["bpd"]["value"] == pytest.approx(unseen.bpd, rel=1e-4)
+    distance = scores["fd_dinov2"]
+    assert (distance["count"], distance["real_count"]) == (50, 50) and 0 < distance["floor"] < distance["value"]
+    assert scores["copies"]["value"] == 0 and scores["copies"]["real_count"] == 100
+    assert list(cli(*words, tmp_path / "absent", "--num_images=4")) == ["bpd", "copies"] and "DINOv2" in caplog.text

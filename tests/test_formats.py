@@ -123,7 +123,7 @@ def test_a_deep_model_reads_and_writes_in_its_datas_range(values, suffix, tmp_pa
         and f"{values.min():g}..{values.max():g}" in (tmp_path / "run/README.md").read_text()
     )
     (tmp_path / "data/a.tif").write_bytes((tmp_path / "dark.tif").read_bytes())
-    config = EvaluationConfig(train_data_dir=tmp_path / "data")
+    config = EvaluationConfig(train_data_dir=tmp_path / "data", metrics="bpd")
     expected = load_pipeline(tmp_path / "run").bits_per_dim(tmp_path / "dark.tif").bpd
     assert evaluate(tmp_path / "run", config)["bpd"]["value"] == pytest.approx(expected, rel=1e-3)
 
@@ -177,7 +177,12 @@ def test_a_size_that_we_choose_works(size, chosen, tmp_path):
     Image.fromarray(random_pixels(size)).save(tmp_path / "a.png")
     assert read(train_data_dir=tmp_path).size == chosen
     train(quick_config(tmp_path, tmp_path / "run", max_train_steps=1, train_batch_size=1, eval_batch_size=1))
-    assert evaluate(tmp_path / "run", EvaluationConfig(train_data_dir=tmp_path, batch_size=1))["bpd"]["count"] == 1
+    assert (
+        evaluate(tmp_path / "run", EvaluationConfig(train_data_dir=tmp_path, metrics="bpd", batch_size=1))["bpd"][
+            "count"
+        ]
+        == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -105,3 +105,26 @@ def test_stable_target_is_the_posterior_mean_over_the_peers():
         weights = torch.distributions.Normal(signal * candidates, spread).log_prob(x_t[i]).sum((1, 2, 3)).softmax(0)
         torch.testing.assert_close(mean[i], torch.einsum("n,nchw->chw", weights, candidates))
     torch.testing.assert_close(diffusion.q_sample(mean, t, mean_noise), x_t)
+
+
+def test_the_balanced_loss_is_the_error_in_v_whatever_is_predicted():
+    generator = torch.Generator().manual_seed(0)
+    x0, noise, guess = torch.randn(3, 5, 3, 4, 4, generator=generator, dtype=torch.float64)
+    t = torch.tensor([0, 10, 300, 700, 999])
+    alpha_bar = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64), 0)[t].view(-1, 1, 1, 1)
+    signal, spread = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+    x_t = signal * x0 + spread * noise
+    expected = (guess - (signal * noise - spread * x0)).square().mean((1, 2, 3))
+    outputs = {"v_prediction": guess, "epsilon": spread * x_t + signal * guess}
+    for kind, output in outputs.items():
+        objective = Objective(DDPMScheduler(prediction_type=kind).diffusion, "balanced")
+        torch.testing.assert_close(objective(output, x0, x_t, noise, t), expected)
+
+
+def test_balanced_timesteps_follow_their_density():
+    diffusion = DDPMScheduler().diffusion
+    alpha_bar = diffusion.alpha_bar(torch.arange(1000))
+    density = alpha_bar + 0.02 + 0.3 * torch.exp(-0.5 * ((alpha_bar.logit() + 4) / 1.6) ** 2)
+    drawn = Objective(diffusion, "balanced").timesteps(10_000, torch.Generator().manual_seed(0))
+    shares = torch.bincount(drawn // 100).double() / 10_000
+    torch.testing.assert_close(shares, density.view(10, 100).sum(1) / density.sum(), atol=2e-4, rtol=0)

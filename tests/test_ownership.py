@@ -11,9 +11,8 @@ import pytest
 from PIL import Image
 from support import WEIGHTS, at_step, cli, contents, quick_config, quick_flags, refusal, steps_of, write_pictures
 
-from ddpm_hf import InputError, load_pipeline, train
+from ddpm_hf import DDPMPipeline, InputError, load_pipeline, train
 from ddpm_hf.cli.demo import CREDIT
-from ddpm_hf.pipeline import DDPMPipeline
 from ddpm_hf.runs import checkpoints
 from ddpm_hf.runs.output_folder import OutputFolder
 from ddpm_hf.runs.run_folder import RunFolder
@@ -176,7 +175,9 @@ class TestRuns:
     def test_a_full_disk_leaves_the_card_whole_and_the_scores_said(self, run, pictures, capsys, caplog, monkeypatch):
         card = (run / "README.md").read_bytes()
         monkeypatch.setattr(Path, "write_bytes", fail)
-        assert "unchanged" in refusal(capsys, "evaluate", run, pictures, "--num_images=1", "--write_card")
+        assert "unchanged" in refusal(
+            capsys, "evaluate", run, pictures, "--metrics=bpd", "--num_images=1", "--write_card"
+        )
         assert (run / "README.md").read_bytes() == card and "bpd: " in caplog.text
 
     def test_a_tilde_is_the_home_folder(self, run, pictures, tmp_path, capsys, monkeypatch):

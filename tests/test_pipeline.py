@@ -12,6 +12,7 @@ from ddpm_hf import DDPMPipeline, DDPMScheduler, EvaluationConfig, InputError, e
 from ddpm_hf.errors import RunError
 from ddpm_hf.models.classes import label_rows
 from ddpm_hf.models.notes import write_note
+from ddpm_hf.samplers import Denoiser
 
 EXACT = {"output_type": "np", "precision": "fp32"}
 
@@ -213,6 +214,21 @@ class TestEditing:
         result = pipe(1, seeded(), 4, "np", image=floats, mask_image=mask, sampler=sampler).images[0]
         assert np.array_equal(result[~mask], floats[~mask])
 
+    def test_the_new_pixels_follow_the_kept_ones(self):
+        """The exact denoiser for pictures that are all dark or all bright."""
+        diffusion = DDPMScheduler(100, beta_end=0.2, prediction_type="sample").diffusion
+
+        def network(x, t, conditioning):
+            signal, noise = map(float, diffusion.scales(t))
+            return 0.5 * torch.tanh(0.5 * signal / noise**2 * x.sum((1, 2, 3), keepdim=True)).expand_as(x)
+
+        pipe = make_pipeline(num_train_timesteps=100, beta_end=0.2, prediction_type="sample")
+        pipe.denoiser = lambda *arguments: Denoiser(network)
+        mask = np.tri(8, k=-4)
+        for shade in (0.25, 0.75):
+            result = pipe(16, seeded(), 50, "np", image=np.full((8, 8, 3), shade), mask_image=mask).images
+            assert np.abs(result - shade).max() < 0.05
+
     def test_resampling_walks_each_stretch_again(self, pipe):
         seen = []
         pipe(
@@ -263,7 +279,7 @@ class TestClassLabels:
             pipe(class_labels="cat", guidance_scale=2)
         with pytest.raises(InputError, match="needs class_labels"):
             pipe(num_inference_steps=2)
-        score = evaluate(pipe, EvaluationConfig(train_data_dir=pictures, num_images=2))["bpd"]
+        score = evaluate(pipe, EvaluationConfig(train_data_dir=pictures, metrics="bpd", num_images=2))["bpd"]
         given = pipe.bits_per_dim([pictures / "cat/000.png", pictures / "dog/009.png"], class_labels=["cat", "dog"])
         assert score["conditional"] and score["value"] == pytest.approx(given.bpd, rel=1e-4)
 
@@ -282,4 +298,4 @@ def test_weights_that_are_not_finite_are_refused(pipe, pictures, tmp_path):
     with pytest.raises(InputError, match="not finite"):
         load_pipeline(tmp_path)
     with pytest.raises(RunError, match="not finite"):
-        evaluate(pipe, EvaluationConfig(train_data_dir=pictures, num_images=1))
+        evaluate(pipe, EvaluationConfig(train_data_dir=pictures, metrics="bpd", num_images=1))

@@ -35,7 +35,7 @@ def test_the_users_text_survives_every_export_tune_and_push(editor, hub, run, pi
         (run / "README.md").read_text().replace("tags:", f"{mine[0]}\ntags:").replace("| Data | 20 pictures |", mine[1])
     )
     (run / "README.md").write_bytes(EDITORS[editor](f"{text}\n{mine[2]}\n").encode())
-    cli("evaluate", run, pictures, "--num_images=1", "--write_card")
+    cli("evaluate", run, pictures, "--metrics=bpd", "--num_images=1", "--write_card")
     train(quick_config(pictures, run, max_train_steps=9, **LATEST))
     cli("tune", run, "--output_dir", tmp_path / "tuned", *QUICK_TUNE)
     push(tmp_path / "tuned", "me/tuned")
@@ -90,7 +90,7 @@ def test_no_local_name_is_published(hub, pictures, tmp_path):
     train(quick_config(data, tmp_path / "secret-base", class_conditional=True))
     run = tmp_path / "secret-run"
     train(quick_config(data, run, model=None, pretrained_model_name_or_path=tmp_path / "secret-base"))
-    cli("evaluate", run, data, "--num_images=1", "--write_card")
+    cli("evaluate", run, data, "--metrics=bpd", "--num_images=1", "--write_card")
     push(run, "me/model")
     assert b"model-index" in hub.files["me/model"]["README.md"]
     for files in (hub.files["me/model"], contents(run)):

@@ -83,7 +83,7 @@ class History:
                 [*train, "--overwrite_output_dir", f"--seed={choose(range(9))}"],
                 ["tune", folder, "--output_dir", folder, "--overwrite_output_dir", "--step_counts=2", "--num_images=4"],
                 ["sample", folder, "--output_dir", folder, "--overwrite_output_dir", f"--num_images={choose([1, 3])}"],
-                ["evaluate", folder, self.data, "--num_images=1", "--write_card"],
+                ["evaluate", folder, self.data, "--metrics=bpd", "--num_images=1", "--write_card"],
             ]
         )
 

@@ -46,7 +46,15 @@ def test_every_flag_is_recorded_or_is_known_not_to_be():
     places = {"train_data_dir", "dataset_name", "cache_dir", "output_dir", "hub_token", "device"}
     actions = {"overwrite_output_dir", "resume_from_checkpoint", "push_to_hub", "hub_overwrite", "allow_pickle"}
     in_the_model = {"resolution", "channels", "model", "model_config_name_or_path", "pretrained_model_name_or_path"}
-    in_the_model |= {"dropout", "prediction_type", "variance_type", "ddpm_num_steps", "ddpm_beta_schedule"}
+    in_the_model |= {
+        "latent",
+        "autoencoder",
+        "dropout",
+        "prediction_type",
+        "variance_type",
+        "ddpm_num_steps",
+        "ddpm_beta_schedule",
+    }
     recorded = {spec.name for spec in fields(DenoisingSettings)}
     assert {spec.name for spec in fields(TrainConfig)} - recorded == places | actions | in_the_model | {"num_epochs"}
     assert all(spec.default is None for spec in fields(TrainConfig) if spec.name in recorded)
@@ -68,7 +76,7 @@ def test_other_processes_share_the_same_batch(before, now, batch, passes):
 
 def test_a_finished_run_says_so_and_changes_nothing(run, pictures):
     cli("tune", run, "--output_dir", run, "--overwrite_output_dir", "--step_counts=4", "--num_images=8")
-    cli("evaluate", run, pictures, "--num_images=1", "--write_card")
+    cli("evaluate", run, pictures, "--metrics=bpd", "--num_images=1", "--write_card")
     before = contents(run)
     report = cli("train", *quick_flags(pictures, run, learning_rate=0.5, **LATEST))
     assert report["already_finished"] and report["steps"] == 6 and contents(run) == before

@@ -1,5 +1,7 @@
 import copy
+import itertools
 import json
+import types
 
 import diffusers
 import pytest
@@ -9,7 +11,7 @@ from support import WEIGHTS, cli, make_pipeline, quick_config, quick_flags, refu
 
 from ddpm_hf import DDPMPipeline, InputError, create_unet, train
 from ddpm_hf.models.execution import Graph
-from ddpm_hf.training import muon
+from ddpm_hf.training import muon, optimizers
 from ddpm_hf.training.schedules import EmaSchedule, RateSchedule
 from ddpm_hf.training.tasks.denoising.task import DenoisingTask
 
@@ -240,3 +242,36 @@ def test_classes_are_learnt(tmp_path):
         (1, 2, 3)
     )
     assert (brightness > 0.5).tolist() == [False, True] * 4
+
+
+def test_label_dropout_hides_its_share_of_the_classes(pictures, tmp_path, monkeypatch):
+    rows, loss = [], DenoisingTask.loss
+
+    def watched(self, network, batch):
+        rows.append(batch.rows.conditioning.labels)
+        return loss(self, network, batch)
+
+    monkeypatch.setattr(DenoisingTask, "loss", watched)
+    train(quick_config(pictures, tmp_path, class_conditional=True, label_dropout=0.3, train_batch_size=100))
+    assert (torch.cat(rows).bincount() / 600).tolist() == pytest.approx([0.35, 0.35, 0.3], abs=0.05)
+
+
+def test_fp16_scales_the_loss_and_backs_off_when_it_overflows(pictures, tmp_path, monkeypatch):
+    options = {"logging_steps": 1, "max_train_steps": 2, "train_batch_size": 2}
+    for precision in ("no", "fp16"):
+        train(quick_config(pictures, tmp_path / precision, mixed_precision=precision, **options))
+    exact, scaled = ([line["grad_norm"] for line in log_of(tmp_path / name)] for name in ("no", "fp16"))
+    assert scaled == pytest.approx(exact, rel=0.02)
+    assert float(whole_state(tmp_path / "fp16", 2)["loss_scale"]) == pytest.approx(2 ** (14 + 2 / 2000))
+    monkeypatch.setattr(optimizers, "FP16_SCALE", 2.0**26)
+    train(quick_config(pictures, tmp_path / "over", mixed_precision="fp16", **options | {"max_train_steps": 12}))
+    skipped = sum(line["skipped_steps"] for line in log_of(tmp_path / "over"))
+    scale = float(whole_state(tmp_path / "over", 12)["loss_scale"])
+    assert 0 < skipped < 12 and scale == pytest.approx(2 ** (26 - skipped), rel=0.01)
+
+
+def test_timed_checkpoints_come_every_ten_minutes_and_three_are_kept(pictures, tmp_path, monkeypatch):
+    ticks = itertools.count(step=250.0)  # each step takes 250 s
+    monkeypatch.setattr("ddpm_hf.training.trainer.time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+    train(quick_config(pictures, tmp_path, max_train_steps=13, tune=False, save_images_epochs=100))
+    assert {path.name for path in tmp_path.glob("checkpoint-*")} == {"checkpoint-9", "checkpoint-12", "checkpoint-13"}

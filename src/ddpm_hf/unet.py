@@ -55,7 +55,7 @@ def create_unet(
     check_range("in_channels", in_channels, 1, whole=True)
     shape = PRESETS[preset]
     height, width = as_pair(shape.size if sample_size is None else sample_size)
-    check_size((height, width), MIN_LEVELS)
+    check_size((height, width), 2 ** (MIN_LEVELS - 1))
     widths = overrides.pop("block_out_channels", None) or _fit_widths(shape.widths, height, width)
     side = math.sqrt(height * width)
     attention_level = max(0, round(math.log2(side / ATTENTION_SIDE))) if shape.attention else None
@@ -104,11 +104,10 @@ def sample_shape(unet: UNet2DModel) -> tuple[int, int, int]:
     return unet.config.in_channels, *as_pair(unet.config.sample_size)
 
 
-def check_size(size: tuple[int, int], levels: int) -> None:
-    """Each level but the last halves the picture, and the way up must meet the same sizes."""
+def check_size(size: tuple[int, int], step: int) -> None:
+    """Each side must be a multiple of `step`: levels halve the picture, and the way up must meet the same sizes."""
     for side in size:
         check_range("resolution", side, 1, MAX_SIDE, whole=True)
-    step = 2 ** (levels - 1)
     if any(side % step for side in size):
         below = [max(step, side // step * step) for side in size]
         above = [-(-side // step) * step for side in size]

@@ -73,18 +73,30 @@ def _report(scores: dict[str, dict[str, Any]]) -> Report:
 
 
 def _method(score: dict[str, Any]) -> str:
-    if "feature_network" not in score:
+    if "real_count" not in score:
         given = ", given their classes" if score["conditional"] else ""
-        return f"{score['count']:,} pictures{given}, {'exact sum' if score['exact'] else 'estimate'}"
+        kind = "held-out pictures" if score["held_out"] else "pictures"
+        return f"{score['count']:,} {kind}{given}, {'exact sum' if score['exact'] else 'estimate'}"
     drawn = f", {score['steps']} {score['sampler']} steps" if "sampler" in score else ""
     drawn += f", classes: {score['classes']}" if "classes" in score else ""
-    caveat = "" if score["comparable"] else "; not comparable with published scores"
-    return f"{score['count']:,} samples{drawn}, {score['real_count']:,} real, {score['feature_network']}{caveat}"
+    network = f", {score['feature_network']}" if "feature_network" in score else ""
+    caveat = "" if score.get("comparable", True) else "; not comparable with published scores"
+    return f"{score['count']:,} samples{drawn}, {score['real_count']:,} real{network}{caveat}"
 
 
 def _lines(name: str, score: dict[str, Any]) -> list[str]:
+    value = f"{score['value']:.1%}" if name == "copies" else f"{score['value']:.5g}"
     error = f" ± {score['standard_error']:.3f}" if score.get("standard_error") else ""
-    lines = [f"{name}: {score['value']:.5g}{error} on {score['data']} {score['split']} ({_method(score)})"]
+    lines = [f"{name}: {value}{error} on {score['data']} {score['split']} ({_method(score)})"]
+    remarks = [f"{score['better']} is better"]
     if name == "bpd":
-        lines.append(f"  rate {score['rate']:.3f} (of which L_T {score['prior']:.1e}) + decoder {score['decoder']:.3f}")
-    return lines + ([f"  see {score['sheet']}"] if score.get("sheet") else [])
+        remarks.append(f"rate {score['rate']:.3f} (of which L_T {score['prior']:.1e}) + decoder {score['decoder']:.3f}")
+        remarks += [] if score["held_out"] else ["the model may have trained on these pictures"]
+    if "floor" in score:
+        remarks.append(f"as many real pictures score {score['floor']:.5g}, which is the best to expect")
+    if name == "copies":
+        verdict = "the samples repeat the data" if score["is_copying"] else "the samples are new"
+        remarks.append(f"real pictures score {score['chance']:.1%} by chance, so {verdict}")
+    if score.get("sheet"):
+        remarks.append(f"see {score['sheet']}")
+    return [*lines, f"  {'; '.join(remarks)}"]

@@ -31,5 +31,6 @@ def run(args: argparse.Namespace) -> Report:
         token=options.hub_token,
         hub_overwrite=options.hub_overwrite,
         allow_pickle=options.allow_pickle,
+        allow_copies=bool(options.allow_copies),
     )
     return Report({"repo_id": repo_id}, [f"Pushed to {repo_id}"], is_on_disk=True)

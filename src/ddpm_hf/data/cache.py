@@ -27,9 +27,11 @@ from .config import DataConfig
 from .rows import Row, Source
 
 CACHE_VERSION = 2
-MAX_KEPT_SIDE, DEFAULT_SIDE = 256, 64
+MAX_KEPT_SIDE = 256
+DEFAULT_SIDE = 64
 RANDOM_CROP_ASPECT = 2.0  # how much longer than the crop a stored picture may be
-MAX_THREADS, ROWS_PER_TASK = 8, 8
+MAX_THREADS = 8
+ROWS_PER_TASK = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,14 @@ class Pictures:
         """The first of each set of exact duplicates, in order."""
         return np.sort(np.unique(self.hashes, return_index=True)[1])
 
+    def spread(self, count: int) -> "Pictures":
+        """At most `count` of them, evenly spaced."""
+        if count >= len(self):
+            return self
+        kept = np.linspace(0, len(self) - 1, count).astype(int)
+        parts = {name: getattr(self, name)[kept] for name in ("rows", "extents", "labels", "hashes")}
+        return replace(self, digest=f"{self.digest} spread {count}", **parts)
+
     def pixels(self, indices: np.ndarray, positions: np.ndarray | None = None) -> Tensor:
         """Unsigned (B, H, W, C); `positions` in [0, 1) place each crop, centred by default."""
         rows, (height, width) = self.rows[indices], self.size
@@ -79,18 +89,21 @@ class Pictures:
         return from_pixels(self.pixels(indices))
 
 
-def choose_size(source: Source, config: DataConfig, multiple: int = 4) -> tuple[int, int]:
-    """The size that was asked for, or one whose sides are multiples of `multiple`, as the network needs."""
+def choose_size(source: Source, config: DataConfig, multiple: int = 4, side: int = DEFAULT_SIDE) -> tuple[int, int]:
+    """The size that was asked for, or one whose sides are multiples of `multiple`, as the network needs.
+
+    Pictures that are large, or of many sizes, get `side`.
+    """
     if config.size:
         return config.size
     size = source.usual_size
     if size and max(size) <= MAX_KEPT_SIDE:
-        is_usable = not any(side % multiple for side in size)
+        is_usable = not any(length % multiple for length in size)
         # If it must be cut anyway, a multiple of 8 lets a network for large pictures have one more level.
         step = multiple if is_usable or min(size) < DEFAULT_SIDE else max(8, multiple)
     else:
-        size, step = (min(DEFAULT_SIDE, source.short_side or DEFAULT_SIDE),) * 2, max(8, multiple)
-    height, width = (max(step, side // step * step) for side in size)
+        size, step = (min(side, source.short_side or side),) * 2, max(8, multiple)
+    height, width = (max(step, length // step * step) for length in size)
     return height, width
 
 

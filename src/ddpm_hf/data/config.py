@@ -24,7 +24,7 @@ class DataConfig(Options):
     image_column: str | None = option(None, "the column of pictures, if there are several")
     label_column: str | None = option(None, "the column of classes, if there are several")
     resolution: str | int | tuple[int, int] | None = option(
-        None, "SIDE or HEIGHTxWIDTH (default: the pictures' own size up to 256, otherwise at most 64)"
+        None, "SIDE or HEIGHTxWIDTH (default: the pictures' own size up to 256, otherwise 64, or 128 on latents)"
     )
     channels: int | None = option(
         None, "1 is grey, 3 colour, 4 keeps alpha (default: grey if every picture is)", choices=CHANNEL_COUNTS

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from ..images.ranges import Ranges
 from .cache import Pictures, prepare
 from .config import DataConfig
+from .latents import Latents
 from .rows import Source
 
 MAX_HELD_OUT = 256
@@ -21,6 +23,15 @@ class TrainingSet:
     indices: np.ndarray  # of the `pictures` that are trained on
     held_out: Pictures
     held_out_indices: np.ndarray
+    latents: Latents | None = None  # of `pictures`, for a latent model
+    held_out_latents: Latents | None = None
+
+    def samples(self, indices: np.ndarray) -> Tensor:
+        """What is diffused, (B, C, H, W) on the host."""
+        return (self.latents or self.pictures).batch(indices)
+
+    def held_out_samples(self, indices: np.ndarray) -> Tensor:
+        return (self.held_out_latents or self.held_out).batch(indices)
 
 
 def withheld_indices(pictures: Pictures) -> np.ndarray:

@@ -9,7 +9,10 @@ from ..runtime.options import ModelOptions, SamplingOptions, option
 
 INCEPTION_METRICS = ("fid", "is", "kid")
 DINO_METRICS = ("fd_dinov2", "kid_dinov2", "precision", "recall", "nearest")
-METRICS = ("bpd", *INCEPTION_METRICS, *DINO_METRICS)
+METRICS = ("bpd", "copies", *INCEPTION_METRICS, *DINO_METRICS)
+SUMMARY = ("bpd", "fd_dinov2", "copies")
+HIGHER_IS_BETTER = ("is", "precision", "recall", "nearest")
+SMALL_DINO = "facebook/dinov2-small"
 PUBLISHED_DINO = "facebook/dinov2-large"
 
 
@@ -17,13 +20,17 @@ PUBLISHED_DINO = "facebook/dinov2-large"
 class EvaluationConfig(ModelOptions, SamplingOptions, DataConfig):
     """The flags of `ddpm-hf evaluate`, under the same names."""
 
-    metrics: str = option("bpd", f"separated by commas: {', '.join(METRICS)}", group="scores")
+    metrics: str | None = option(
+        None, f"any of {', '.join(METRICS)}, with commas (default: a summary, in about a minute)", group="scores"
+    )
     num_images: int | None = option(
         None, "samples to draw (default: 1000, or all of a folder), and pictures for bpd (default: 64)", within=(1,)
     )
     num_real_images: int = option(50_000, "the most real pictures to compare with", within=(2,))
     exact: bool = option(False, "bpd: sum over every timestep instead of estimating")
-    dinov2_model: str = option(PUBLISHED_DINO, "the DINOv2 network, a Hub id or a folder")
+    dinov2_model: str | None = option(
+        None, f"a Hub id or a folder (default: {PUBLISHED_DINO}, or the small one for a summary)"
+    )
     inception_weights: str | Path | None = option(None, "a local file in place of the download")
     output_dir: str | Path = option(".", "where `nearest` writes nearest.png")
 
@@ -34,4 +41,6 @@ class EvaluationConfig(ModelOptions, SamplingOptions, DataConfig):
 
     @property
     def names(self) -> list[str]:
+        if self.metrics is None:
+            return list(SUMMARY)
         return list(dict.fromkeys(name.strip().lower() for name in self.metrics.split(",")))

@@ -1,6 +1,7 @@
 """Sample quality: samples against real pictures, in the features of one or two networks."""
 
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,24 +22,28 @@ from ..runtime.exits import Extras
 from ..runtime.processes import Processes
 from ..runtime.storage import cache_root, new_cache_folder
 from . import statistics
-from .config import DINO_METRICS, INCEPTION_METRICS, EvaluationConfig
+from .config import DINO_METRICS, INCEPTION_METRICS, PUBLISHED_DINO, EvaluationConfig
+from .copies import CopyDetector
 from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
-from .samples import Samples
+from .samples import Samples, Scoring
 from .spread import Tick, over_pictures
 
 PUBLISHED_COUNT = 50_000
 OWN_PROTOCOL = ("precision", "recall", "nearest")
 SHEET_ROWS = 8
 SHEET_NEIGHBOURS = 5
+Networks = list[tuple[FeatureNetwork, list[str]]]
 
 
-def load_networks(config: EvaluationConfig, device: torch.device) -> list[tuple[FeatureNetwork, list[str]]]:
+def load_networks(config: EvaluationConfig, device: torch.device) -> Networks:
     """Each network that is needed, with the metrics that it serves."""
     networks = []
     if names := [name for name in config.names if name in INCEPTION_METRICS]:
         networks.append((inception(config.inception_weights, device), names))
     if names := [name for name in config.names if name in DINO_METRICS]:
-        networks.append((dinov2(config.dinov2_model, device, compute_dtype(config.precision, device)), names))
+        networks.append(
+            (dinov2(config.dinov2_model or PUBLISHED_DINO, device, compute_dtype(config.precision, device)), names)
+        )
     return networks
 
 
@@ -67,47 +72,57 @@ def real_features(
 
 
 def score_samples(
-    samples: Samples,
-    real: Pictures,
-    networks: list[tuple[FeatureNetwork, list[str]]],
-    config: EvaluationConfig,
-    processes: Processes,
+    scoring: Scoring, samples: Samples, searched: Pictures, real_count: int, networks: Networks, has_floor: bool
 ) -> dict[str, dict[str, Any]]:
+    """Copies among all of `searched`, and the metrics of `networks` against `real_count` of those pictures.
+
+    With `has_floor`, as many real pictures as there are samples are set apart and scored as the samples are.
+    """
+    config, processes = scoring.config, scoring.processes
+    real = searched.spread(real_count)
     # A picture's duplicate would be its nearest neighbour, at a distance of nothing.
-    distinct = real.distinct
-    usable = len(distinct) if {*OWN_PROTOCOL} & {*config.names} else len(real)
-    if min(samples.count, usable) <= statistics.NEIGHBOURS:
+    usable = len(real.distinct) if {*OWN_PROTOCOL} & {*config.names} else len(real)
+    if networks and min(samples.count, usable) <= statistics.NEIGHBOURS:
         raise InputError(
             f"scores need at least 4 samples and 4 different real pictures; got {samples.count} and {usable}"
         )
+    detector = CopyDetector(searched.batch, searched.distinct) if "copies" in config.names else None
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:
         x = samples.batch(numbers)
         tick()
-        return torch.cat([network(x) for network, _ in networks], dim=1)
+        thumbnails = [detector.shrunk(x).flatten(1)] if detector else []
+        return torch.cat([network(x) for network, _ in networks] + thumbnails, dim=1)
 
     of_real = [real_features(network, real, config.cache_dir, processes) for network, _ in networks]
-    of_samples = over_pictures(processes, job, samples.count, samples.batch_size, "Samples")
+    widths = [features.shape[1] for features in of_real] + ([detector.probes[0].numel()] if detector else [])
+    of_samples = over_pictures(processes, job, samples.count, samples.batch_size, "Samples").split(widths, 1)
+    about = {"count": samples.count, **samples.origin}
     scores = {}
-    for (network, names), theirs, ours in zip(
-        networks, of_real, of_samples.split([part.shape[1] for part in of_real], 1)
-    ):
+    if detector:
+        copying = asdict(detector.measure(of_samples[-1].unflatten(1, detector.probes.shape[1:])))
+        del copying["samples"]
+        scores["copies"] = {"value": copying.pop("share"), **copying, **about, "real_count": len(searched)}
+    for (network, names), theirs, ours in zip(networks, of_real, of_samples):
         for name in names:
+            if name == "nearest":
+                measured = _nearest(samples, real, ours, theirs[real.distinct], config, processes.is_main)
+            elif has_floor:
+                measured = _beside_floor(name, ours, theirs)
+            else:
+                measured = {"value": _measure(name, ours, theirs[real.distinct] if name in OWN_PROTOCOL else theirs)}
             caveats = find_caveats(name, network, min(samples.count, len(real)))
-            measured = (
-                _nearest(samples, real, ours, theirs[distinct], config, processes.is_main)
-                if name == "nearest"
-                else {"value": _measure(name, ours, theirs[distinct] if name in OWN_PROTOCOL else theirs)}
-            )
-            scores[name] = measured | {
-                "count": samples.count,
-                "real_count": len(real),
-                "feature_network": network.name,
-                **samples.origin,
-                "comparable": not caveats,
-                "note": f"Not comparable with published scores: {'; '.join(caveats)}" if caveats else None,
-            }
+            note = f"Not comparable with published scores: {'; '.join(caveats)}" if caveats else None
+            method = {"real_count": len(real), "feature_network": network.name, "comparable": not caveats, "note": note}
+            scores[name] = {"value": None} | about | method | measured
     return scores
+
+
+def _beside_floor(name: str, ours: Tensor, theirs: Tensor) -> dict[str, Any]:
+    order = torch.randperm(len(theirs), generator=torch.Generator().manual_seed(0))
+    apart, reference = theirs[order[: len(ours)]], theirs[order[len(ours) :]]
+    value, floor = (_measure(name, side, reference) for side in (ours, apart))
+    return {"value": value, "floor": floor, "real_count": len(reference)}
 
 
 def find_caveats(metric: str, network: FeatureNetwork, count: int) -> list[str]:

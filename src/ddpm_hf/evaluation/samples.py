@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 from torch import Tensor
 
 from ..data.cache import MAX_KEPT_SIDE, Pictures, choose_size, prepare
@@ -18,7 +19,11 @@ from ..models.classes import ClassIndex, find_classes, no_class, spare_row
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import Series
 from ..runs.names import GRID
+from ..runtime.processes import Processes
 from .config import EvaluationConfig
+
+if TYPE_CHECKING:
+    from ..data.given import GivenData
 
 DEFAULT_SAMPLES = 1000
 
@@ -29,6 +34,27 @@ class Samples:
     batch: Callable[[np.ndarray], Tensor]  # by number, in [-1, 1]
     batch_size: int
     origin: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """One call of `evaluate`."""
+
+    config: EvaluationConfig
+    processes: Processes
+    given: "GivenData | None"
+
+    def open(self, **options: Any) -> Source:
+        return open_source(self.config, given=self.given, **options)
+
+    def read(self, source: Source, pipeline: DDPMPipeline) -> Pictures:
+        return read_matching(source, self.config, pipeline.picture_shape, pipeline.encoding, "the model has")
+
+
+def describe_data(source: Source, pictures: Pictures) -> dict[str, Any]:
+    # By its first picture, so that scores on more or fewer of the same data replace one another.
+    digest = xxhash.xxh3_64_hexdigest(f"{len(source)}".encode() + pictures.rows[0].tobytes())
+    return {"data": source.name, "dataset_id": source.hub_id, "data_digest": digest, "split": source.split}
 
 
 def read_matching(

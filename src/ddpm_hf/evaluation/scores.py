@@ -2,111 +2,106 @@
 
 import math
 import os
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import diffusers
-import numpy as np
-import xxhash
-from torch import Tensor
 
-from ..data.cache import Pictures
 from ..data.rows import Source
-from ..data.sources import given_data, open_source
-from ..data.splits import HELD_OUT_SPLITS
+from ..data.sources import given_data
 from ..errors import InputError, RunError, flag
-from ..likelihood import Estimator
-from ..models.classes import no_class
+from ..pipeline.figures import check_has_bound
 from ..pipeline.loading import is_picture_folder, open_model
 from ..pipeline.pipeline import DDPMPipeline
-from ..pipeline.series import usual_batch_size
-from ..runtime.processes import Processes, start_processes
-from . import quality
-from .config import EvaluationConfig
-from .samples import class_labels, of_folder, of_model, read_matching
-from .spread import Tick, over_pictures
+from ..runtime.exits import Extras
+from ..runtime.processes import start_processes
+from . import quality, summary
+from .bound import score_bound
+from .config import HIGHER_IS_BETTER, EvaluationConfig
+from .samples import Scoring, describe_data, of_folder, of_model
+from .statistics import NEIGHBOURS
 
-if TYPE_CHECKING:
-    from ..data.given import GivenData
-
-DEFAULT_BOUND_PICTURES = 64
+Scores = dict[str, dict[str, Any]]
 
 
 def evaluate(
     model: str | os.PathLike | diffusers.DiffusionPipeline, config: EvaluationConfig | None = None, dataset: Any = None
-) -> dict[str, dict[str, Any]]:
+) -> Scores:
     """Score a model against data. Under `accelerate launch`, call it in every process.
 
     Args:
         model: A pipeline, anything that `load_pipeline` opens, or a folder of samples.
-        config: Which scores, and how to measure them.
+        config: Which scores, and how to measure them. With no `metrics`, a quick summary.
         dataset: The real pictures, if the config names none, in any form that `train` takes.
 
     Returns:
-        Under each metric's name, its `value` and how it was measured.
+        Under each metric's name, its `value`, whether lower or higher is `better`, and how it was measured.
     """
     config = config or EvaluationConfig()
     processes = start_processes(config)
-    given = given_data(dataset)
     pipeline = None
     if isinstance(model, diffusers.DiffusionPipeline) or not is_picture_folder(model):
         pipeline = open_model(model, config, config.cache_dir)
-    elif "bpd" in config.names:
-        raise InputError(
-            f"bpd needs a model, and {model} holds none; choose other {flag('metrics')} for a folder of pictures"
-        )
-    if pipeline:
         pipeline.set_progress_bar_config(disable=True)
-
-    networks, scores = quality.load_networks(config, processes.device), {}
-    if pipeline and "bpd" in config.names:
-        scores["bpd"] = _bound(pipeline, config, given, processes)
-    if networks:
-        source = open_source(config, knows_classes=bool(pipeline and pipeline.class_names), given=given)
-        compared = source.head(config.num_real_images)
-        if pipeline:
-            samples = of_model(pipeline, source, config)
-            real = read_matching(compared, config, pipeline.picture_shape, pipeline.encoding, "the samples have")
-        else:
-            samples, real = of_folder(str(model), compared, config)
-        for name, score in quality.score_samples(samples, real, networks, config, processes).items():
-            scores[name] = score | _describe(source, real)
+    scoring = Scoring(config, processes, given_data(dataset))
+    scores = (
+        _summary(scoring, pipeline, str(model)) if config.metrics is None else _asked(scoring, pipeline, str(model))
+    )
     for name, score in scores.items():
         if not math.isfinite(score["value"]):
             raise RunError(f"{name} is not finite: try {flag('precision', 'fp32')}, and check the weights")
-    return {name: scores[name] for name in config.names}
+        score["better"] = "higher" if name in HIGHER_IS_BETTER else "lower"
+    return {name: scores[name] for name in config.names if name in scores}
 
 
-def _describe(source: Source, pictures: Pictures) -> dict[str, Any]:
-    # By its first picture, so that scores on more or fewer of the same data replace one another.
-    digest = xxhash.xxh3_64_hexdigest(f"{len(source)}".encode() + pictures.rows[0].tobytes())
-    return {"data": source.name, "dataset_id": source.hub_id, "data_digest": digest, "split": source.split}
+def _asked(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str) -> Scores:
+    config = scoring.config
+    if "bpd" in config.names and pipeline is None:
+        raise InputError(f"bpd needs a model, and {folder} holds none; choose other {flag('metrics')} for a folder")
+    if "bpd" in config.names and pipeline:
+        check_has_bound(pipeline)
+    networks = quality.load_networks(config, scoring.processes.device)
+    scores = {}
+    if "bpd" in config.names and pipeline:
+        scores["bpd"] = score_bound(scoring, pipeline, config.num_images, seeks_unseen=False)
+    if networks or "copies" in config.names:
+        source = scoring.open(knows_classes=bool(pipeline and pipeline.class_names))
+        scores |= _of_samples(scoring, pipeline, folder, source, networks, config.num_real_images)
+    return scores
 
 
-def _bound(
-    pipeline: DDPMPipeline, config: EvaluationConfig, given: "GivenData | None", processes: Processes
-) -> dict[str, Any]:
-    """Of the pictures alone: a conditional model is not told their classes, unless it never trained without them."""
-    conditional = bool(pipeline.class_names) and no_class(pipeline.unet) is None
-    source = open_source(config, need_labels=conditional, prefer=("test", *HELD_OUT_SPLITS, "train"), given=given)
-    pictures = read_matching(
-        source.head(config.num_images or DEFAULT_BOUND_PICTURES),
-        config,
-        pipeline.picture_shape,
-        pipeline.encoding,
-        "the model has",
-    )
-    estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
+def _summary(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str) -> Scores:
+    """Each score that the model, the data and the machine allow."""
+    source = scoring.open(knows_classes=bool(pipeline and pipeline.class_names))
+    asked = scoring.config.num_images
+    config = summary.summary_config(scoring.config, pipeline, len(source))
+    count = config.num_images or 1
+    scores, networks = {}, []
+    if "bpd" in config.names and pipeline:
+        pictures = asked or max(summary.LEAST_SAMPLES, count // summary.SAMPLES_PER_BOUND_PICTURE)
+        scores["bpd"] = score_bound(scoring, pipeline, pictures, seeks_unseen=True)
+    if min(count, len(source) - count) > NEIGHBOURS:
+        with Extras().attempt("load DINOv2 to judge the samples"):
+            networks = quality.load_networks(config, scoring.processes.device)
+    real_count = count + summary.REFERENCE_PICTURES
+    return scores | _of_samples(replace(scoring, config=config), pipeline, folder, source, networks, real_count, True)
 
-    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
-        labels = class_labels(pipeline, source, pictures.labels[numbers]) if conditional else None
-        denoiser = pipeline.denoiser(len(numbers), config.precision, labels)
-        return estimator.measure(
-            denoiser, pictures.batch(numbers).to(pipeline.execution_device), numbers.tolist(), tick
-        )
 
-    batch_size = config.batch_size or usual_batch_size(pipeline)
-    bound = asdict(
-        estimator.summarise(over_pictures(processes, job, len(pictures), batch_size, "Bound", estimator.evaluations))
-    )
-    return {"value": bound.pop("bpd"), **bound, "conditional": conditional, **_describe(source, pictures)}
+def _of_samples(
+    scoring: Scoring,
+    pipeline: DDPMPipeline | None,
+    folder: str,
+    source: Source,
+    networks: quality.Networks,
+    real_count: int,
+    has_floor: bool = False,
+) -> Scores:
+    """Copies are sought among all the real pictures that the config allows; distances use `real_count` of them."""
+    config = scoring.config
+    searched = source.head(config.num_real_images if "copies" in config.names else real_count)
+    if pipeline:
+        samples, real = of_model(pipeline, source, config), scoring.read(searched, pipeline)
+    else:
+        samples, real = of_folder(folder, searched, config)
+    scores = quality.score_samples(scoring, samples, real, real_count, networks, has_floor)
+    return {name: score | describe_data(source, real) for name, score in scores.items()}

@@ -90,7 +90,12 @@ def render_card(
         "pipeline_tag": TASK,
         "tags": ["diffusers", "ddpm", "ddpm-hf"],
     }
-    height, width = (side if isinstance(side, int) else 0 for side in as_pair(model.unet.get("sample_size")))
+    autoencoder = model.note("autoencoder") or {}
+    channels, *size = autoencoder.get("picture_shape") or (
+        model.unet.get("in_channels", 3),
+        *as_pair(model.unet.get("sample_size")),
+    )
+    height, width = (side if isinstance(side, int) else 0 for side in size)
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": as_text, "number": _as_number}
     body = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
@@ -99,7 +104,9 @@ def render_card(
         height=height,
         width=width,
         value_range=describe_ranges((model.note("pictures") or {}).get("ranges", {})),
-        colours=COLOURS.get(model.unet.get("in_channels", 3), f"{model.unet.get('in_channels')}-channel"),
+        colours=COLOURS.get(channels, f"{channels}-channel"),
+        autoencoder=autoencoder,
+        sample_size=[side if isinstance(side, int) else 0 for side in as_pair(model.unet.get("sample_size"))],
         has_samples=model.has_samples,
         classes=classes,
         has_positions=before_loop or has_positions(classes),

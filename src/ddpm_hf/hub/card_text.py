@@ -11,7 +11,7 @@ import yaml
 from ..errors import InputError
 
 BOM = "\ufeff"
-_COUNTERS = ("| Steps |", "| Time |", "| Held-out L_simple |")
+_COUNTERS = ("| Steps |", "| Time |", "| Held-out L_simple |", "| Copies |", "| State |")
 _HEADER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 
 

@@ -10,10 +10,10 @@ from PIL import Image
 from ..errors import InputError
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.model_folder import ModelFolder
-from ..runs.names import INDEX, LICENCE_FILES, SAMPLES
+from ..runs.names import AUTOENCODER_FILES, INDEX, LICENCE_FILES, SAMPLES
 from .card import SavedModel, address_of, as_generated, render_card, update_card, without_our_scores
 from .card_text import CardText
-from .grids import sample_grid
+from .grids import is_safe_to_show, sample_grid
 from .origin import Origin
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def export(
             card = new_card(staging) if new_card else render_card(SavedModel.read(staging), repo_id)
             (staging / _name_for_new_card(folder)).write_bytes(card.encode())
         # Without its index, a model that is half the old one and half the new cannot be opened.
-        stale = [SAMPLES] if continues else [INDEX, SAMPLES, *LICENCE_FILES, *filter(None, [name])]
+        stale = [SAMPLES] if continues else [INDEX, SAMPLES, *AUTOENCODER_FILES, *LICENCE_FILES, *filter(None, [name])]
         folder.commit(staging, replacing=stale, merged=merged)
 
 
@@ -85,7 +85,7 @@ def save_copy(pipeline: DDPMPipeline, origin: Origin, staging: Path) -> None:
     if origin.samples:
         with Image.open(origin.samples) as samples:
             samples.save(staging / SAMPLES)
-    else:
+    elif is_safe_to_show(pipeline):
         sample_grid(pipeline).save(staging / SAMPLES)
 
 

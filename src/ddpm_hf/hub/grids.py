@@ -1,9 +1,14 @@
 """The grid of samples that previews and cards show."""
 
+from collections.abc import Callable
+
+import torch
 from PIL import Image
+from torch import Tensor
 
 from ..images import grid, to_pil
 from ..models.classes import ClassIndex
+from ..models.notes import read_note
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import Series
 from ..runtime.options import SamplingOptions
@@ -11,13 +16,47 @@ from ..runtime.options import SamplingOptions
 PREVIEW_STEPS = 15
 MAX_CLASS_ROWS = 16
 MIN_CLASS_COLUMNS = 4
+MAX_REDRAWS = 8
+
+
+class SampleGrid:
+    """Always from the same noise, so that grids compare. A conditional model gets a row for each class."""
+
+    def __init__(self, pipeline: DDPMPipeline, count: int = 16, steps: int | None = None) -> None:
+        rows = min(len(pipeline.class_names), MAX_CLASS_ROWS)
+        self.columns = max(MIN_CLASS_COLUMNS, count // rows) if rows else None
+        labels = [ClassIndex(row) for row in range(rows) for _ in range(self.columns or 0)]
+        options = SamplingOptions(num_inference_steps=min(steps or PREVIEW_STEPS, len(pipeline.diffusion)))
+        self.series = Series(pipeline, options, labels)
+        self.samples = self.series.samples(range(len(labels) or count))
+        self._image: Image.Image | None = None
+
+    def image(self) -> Image.Image:
+        self._image = self._image or grid(to_pil(self.series.pipeline.decode(self.samples)), self.columns)
+        return self._image
+
+    def image_without(self, is_copy: Callable[[Tensor], Tensor]) -> Image.Image | None:
+        """With later samples of the same classes in place of copies; None if copies keep coming."""
+        places = torch.arange(len(self.samples))
+        for turn in range(1, MAX_REDRAWS + 1):
+            places = places[is_copy(self.samples[places])]
+            if not len(places):
+                return self.image()
+            self.samples[places] = self.series.samples((places + turn * len(self.samples)).tolist())
+            self._image = None
+        return None
 
 
 def sample_grid(pipeline: DDPMPipeline, count: int = 16, steps: int | None = None) -> Image.Image:
-    """Always from the same noise, so that grids compare. A conditional model gets a row for each class."""
-    rows = min(len(pipeline.class_names), MAX_CLASS_ROWS)
-    columns = max(MIN_CLASS_COLUMNS, count // rows) if rows else None
-    labels = [ClassIndex(row) for row in range(rows) for _ in range(columns or 0)]
-    options = SamplingOptions(num_inference_steps=min(steps or PREVIEW_STEPS, len(pipeline.diffusion)))
-    pictures = Series(pipeline, options, labels).pictures(range(len(labels) or count))
-    return grid(to_pil(pictures), columns)
+    return SampleGrid(pipeline, count, steps).image()
+
+
+def copying_of(pipeline: DDPMPipeline) -> dict:
+    """What the model's run measured; empty if it did not."""
+    return (read_note(pipeline.unet, "training") or {}).get("copies") or {}
+
+
+def is_safe_to_show(pipeline: DDPMPipeline) -> bool:
+    """Whether samples may be published that cannot be checked against the training pictures."""
+    copying = copying_of(pipeline)
+    return not copying.get("is_copying") and not copying.get("share")

@@ -58,6 +58,7 @@ class Repository:
     private: bool = False
     token: str | None = field(default=None, repr=False)
     overwrite: bool = False
+    allows_copies: bool = False
 
     def __post_init__(self) -> None:
         self.token = find_token(self.token)

@@ -6,7 +6,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from ..errors import RunError, speaks_in_flags
+from ..errors import InputError, RunError, flag, speaks_in_flags
 from ..models.notes import KEY
 from ..pipeline.loading import load_resolved, resolve_model
 from ..pipeline.pipeline import DDPMPipeline
@@ -15,6 +15,7 @@ from ..runtime.storage import checksum
 from .card import LICENCE_KEYS, SavedModel
 from .card_text import CardText
 from .export import card_of_copy, save_copy
+from .grids import copying_of
 from .origin import Origin
 from .repository import Contents, Repository, card_digest
 
@@ -26,6 +27,7 @@ def push(
     token: str | None = None,
     hub_overwrite: bool = False,
     allow_pickle: bool = False,
+    allow_copies: bool = False,
 ) -> str:
     """Upload a model folder, run folder or checkpoint in one commit.
 
@@ -36,12 +38,13 @@ def push(
         token: Default: the one you logged in with.
         hub_overwrite: Replace an unrelated model there, or a card that was edited there.
         allow_pickle: As in `load_pipeline`.
+        allow_copies: Publish it even if its run found that it repeats its training pictures.
 
     Returns:
         The repository's id.
     """
     location = resolve_model(model)
-    return push_to(Repository(hub_model_id, private, token, hub_overwrite), location, allow_pickle)
+    return push_to(Repository(hub_model_id, private, token, hub_overwrite, allow_copies), location, allow_pickle)
 
 
 def check_pushable(repository: Repository, pipeline: DDPMPipeline, origin: Origin | None) -> None:
@@ -56,6 +59,12 @@ def push_to(repository: Repository, model: str | os.PathLike, allow_pickle: bool
     """`model` is the very folder, or the Hub id, to load."""
     location = str(model)
     pipeline, origin = load_resolved(location, allow_pickle=allow_pickle), Origin.of(location)
+    copying = copying_of(pipeline)
+    if copying.get("is_copying") and not repository.allows_copies:
+        raise InputError(
+            f"this model repeats its training pictures ({copying['share']:.0%} of its samples are copies, and more "
+            f"come close), so publishing it would publish them. If you mean to, pass {flag('allow_copies', True)}"
+        )
     pipeline.set_progress_bar_config(disable=True)
     with tempfile.TemporaryDirectory() as name:
         staging = Path(name)
@@ -67,7 +76,12 @@ def push_to(repository: Repository, model: str | os.PathLike, allow_pickle: bool
 
 
 def failed_push(repository: Repository, model: str | os.PathLike, allow_pickle: bool = False) -> str:
-    switches = {"private": repository.private, "hub_overwrite": repository.overwrite, "allow_pickle": allow_pickle}
+    switches = {
+        "private": repository.private,
+        "hub_overwrite": repository.overwrite,
+        "allow_pickle": allow_pickle,
+        "allow_copies": repository.allows_copies,
+    }
     given = [name for name, is_on in switches.items() if is_on]
     if speaks_in_flags():
         flags = ["--hub_private_repo" if name == "private" else f"--{name}" for name in given]

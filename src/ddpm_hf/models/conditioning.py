@@ -12,6 +12,7 @@ class Conditioning(NamedTuple):
     """One row for each picture in every field that is not None."""
 
     labels: Tensor | None = None  # (B,): rows of the class embedding
+    augmentation: Tensor | None = None  # (B, PARAMETERS): how a training picture was transformed
 
     def take(self, rows: slice | Tensor) -> Self:
         """For some of the pictures."""

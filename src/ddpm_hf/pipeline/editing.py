@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError, check_range
@@ -40,11 +41,12 @@ class Edit:
         self, pipe: "DDPMPipeline", sampler: Sampler, x: Tensor, resamples: int, noise: Noise
     ) -> tuple[Sampler, Tensor]:
         """The sampler and the first state, in place of those for a new picture."""
-        clean = self.pictures.float().to(x.device)
+        clean = pipe.encode(self.pictures)
         if self.strength < 1:
             x = pipe.diffusion.q_sample(clean, sampler.timesteps[0], x)
         if self.mask is not None:
-            sampler = repaint(pipe.diffusion, sampler, clean, self.mask.to(x.device), resamples, noise)
+            mask = F.adaptive_max_pool2d(self.mask.float(), x.shape[2:]).bool()  # a latent that is touched is redrawn
+            sampler = repaint(pipe.diffusion, sampler, clean, mask.to(x.device), resamples, noise)
         return sampler, x
 
     def restore_kept(self, pictures: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def forward_process(
     levels = torch.linspace(-1, len(diffusion) - 1, num_frames).round().long()
     for before, t in zip(levels, levels[1:]):
         frames.append(diffusion.q_sample(frames[-1], t, noise(frames[-1]), t_from=before))
-    return _table(frames)
+    return _table(pipe, frames)
 
 
 def progressive(
@@ -59,10 +59,10 @@ def progressive(
     steps = chains.take_steps(pipe, denoiser, sampler, x)
     frames = [step.x0 for step in steps if step.index in shown and step.x0 is not None]
     if gif is not None:
-        sheets = [grid(to_pil(frame)) for frame in frames]
+        sheets = [grid(to_pil(pipe.decode(frame))) for frame in frames]
         pauses = [200] * (len(sheets) - 1) + [1500]
         sheets[0].save(Path(gif).expanduser(), save_all=True, append_images=sheets[1:], duration=pauses, loop=0)
-    return _table(frames)
+    return _table(pipe, frames)
 
 
 def shared_latents(
@@ -88,7 +88,7 @@ def shared_latents(
         index = min(range(len(trunk.timesteps)), key=lambda i: abs(trunk.timesteps[i] + 1 - t))
         copies = states[index].expand(num_branches, -1, -1, -1)
         rows += [states[index], _denoise(pipe, copies, trunk.timesteps[index] + 1, num_inference_steps, noise)]
-    return grid(to_pil(torch.cat(rows)), num_branches + 1)
+    return grid(to_pil(pipe.decode(torch.cat(rows))), num_branches + 1)
 
 
 def interpolate(
@@ -118,7 +118,7 @@ def interpolate(
     noisy = pipe.diffusion.q_sample(ends, t - 1, shared_noise(ends))
     shares = torch.linspace(0, 1, num_frames, device=ends.device).view(-1, 1, 1, 1)
     mixes = _denoise(pipe, torch.lerp(noisy[0], noisy[1], shares), t, num_inference_steps, shared_noise)
-    return grid(to_pil(torch.cat([ends[:1], mixes, ends[1:]])), num_frames + 2)
+    return grid(to_pil(pipe.decode(torch.cat([ends[:1], mixes, ends[1:]]))), num_frames + 2)
 
 
 def bits_per_dim(
@@ -133,10 +133,16 @@ def bits_per_dim(
 
     `precision` and `class_labels` are as in a call of the pipeline.
     """
+    check_has_bound(pipe)
     x0 = _read(pipe, images)
     estimator = likelihood.Estimator(pipe.diffusion, exact, seed)
     denoiser = pipe.denoiser(len(x0), precision, class_labels)
     return estimator.summarise(estimator.measure(denoiser, x0, range(len(x0))))
+
+
+def check_has_bound(pipe: "DDPMPipeline") -> None:
+    if pipe.is_latent:
+        raise InputError("a latent model has no bpd: its bound is on latents, and says nothing about pixels")
 
 
 def plot_rate_distortion(pipe: "DDPMPipeline", images: Given, **options: Any) -> Image.Image:
@@ -150,7 +156,7 @@ def plot_loss(run_folder: str | Path, *others: str | Path) -> Image.Image:
 
 
 def _read(pipe: "DDPMPipeline", images: Given) -> Tensor:
-    return read_batch(images, pipe.picture_shape, pipe.encoding.ranges).float().to(pipe.execution_device)
+    return pipe.encode(read_batch(images, pipe.picture_shape, pipe.encoding.ranges))
 
 
 def _sampler_from(pipe: "DDPMPipeline", t: int, steps: int | None, noise: Noise, denoiser: Denoiser) -> Sampler:
@@ -166,5 +172,5 @@ def _denoise(pipe: "DDPMPipeline", x: Tensor, t: int, steps: int | None, noise: 
     return final(chains.take_steps(pipe, denoiser, _sampler_from(pipe, t, steps, noise, denoiser), x))
 
 
-def _table(columns: list[Tensor]) -> Image.Image:
-    return grid(to_pil(torch.stack(columns, dim=1).flatten(0, 1)), len(columns))
+def _table(pipe: "DDPMPipeline", columns: list[Tensor]) -> Image.Image:
+    return grid(to_pil(pipe.decode(torch.stack(columns, dim=1).flatten(0, 1))), len(columns))

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-from diffusers import UNet2DModel
+from diffusers import AutoencoderKL, UNet2DModel
 from diffusers.utils import logging as diffusers_logging
 from huggingface_hub import HfApi
 
 from ..errors import InputError, first_line, flag, is_out_of_memory
 from ..images.decoding import diagnose
+from ..models.notes import read_note
 from ..runs.checkpoints import check_whole
 from ..runs.model_folder import ModelFolder
 from ..runs.names import INDEX, RUN_MARKER, SCHEDULER_CONFIG, STATE_JSON
@@ -144,6 +145,10 @@ def _check_files(folder: Path) -> None:
 def _check_weights(pipeline: DDPMPipeline) -> None:
     if not isinstance(pipeline.unet, UNet2DModel):
         raise InputError(f"its network is a {type(pipeline.unet).__name__}, not a UNet2DModel")
+    if pipeline.is_latent and not isinstance(pipeline.vqvae, AutoencoderKL):
+        raise InputError(f"its autoencoder is a {type(pipeline.vqvae).__name__}, not an AutoencoderKL")
+    if read_note(pipeline.unet, "autoencoder") and not pipeline.is_latent:
+        raise InputError("it is a latent model without its autoencoder, the folder vqvae")
     for name, parameter in pipeline.unet.named_parameters():
         if parameter.is_meta:
             raise InputError(f"its weights file lacks {name}")

@@ -8,13 +8,14 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers import ImagePipelineOutput, SchedulerMixin, UNet2DModel
+from diffusers import AutoencoderKL, ImagePipelineOutput, SchedulerMixin, UNet2DModel
 from torch import Tensor
 
 from .. import samplers
 from ..diffusion import Diffusion
 from ..errors import InputError, RunError, check_choice, check_range, flag
 from ..images import Encoding, Given, to_pil, to_unit
+from ..models import autoencoder
 from ..models.classes import as_list, class_names, label_rows, no_class
 from ..models.conditioning import Conditioning
 from ..models.execution import NetworkCache
@@ -36,16 +37,21 @@ class DDPMPipeline(diffusers.DDPMPipeline):
     Args:
         unet: The network.
         scheduler: Any diffusers scheduler. Stock's `DDPMScheduler` is replaced by ours, with the same settings.
+        vqvae: The autoencoder of a latent model, under the name that stock's `LDMPipeline` has for it.
     """
 
     unet: UNet2DModel
     scheduler: Any
+    vqvae: AutoencoderKL | None
+    model_cpu_offload_seq = "unet->vqvae"
+    _optional_components = ["vqvae"]
     _callback_tensor_inputs = ("latents", "pred_original_sample")
 
-    def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin) -> None:
+    def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin, vqvae: AutoencoderKL | None = None) -> None:
         if type(scheduler) is diffusers.DDPMScheduler:
             scheduler = DDPMScheduler.from_scheduler(scheduler)
         super().__init__(unet, scheduler)
+        self.register_modules(vqvae=vqvae)
         self._networks = NetworkCache()
 
     @torch.no_grad()
@@ -76,7 +82,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
             generator: The source of noise, or one for each picture.
             num_inference_steps: Default: all T.
             output_type: `pil`; `np`, (B, H, W, C) in [0, 1]; `pt`, (B, C, H, W) in [0, 1]; or `data`, as `np` but in
-                the training data's own type and range.
+                the training data's own type and range. A latent model also has `latent`, (B, *sample_shape).
             return_dict: If false, a tuple is returned.
             sampler: `fast`, `ddim` or `ddpm`. Default: `ddpm` at all T steps and `fast` at fewer, or any other
                 scheduler that is on the pipeline.
@@ -95,7 +101,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
             An `ImagePipelineOutput`, whose `images` has the pictures.
         """
         output_type = "np" if output_type in (None, "numpy") else output_type
-        check_choice("output_type", output_type, OUTPUT_TYPES)
+        check_choice("output_type", output_type, OUTPUT_TYPES + ("latent",) * self.is_latent)
         check_range("batch_size", batch_size, 1, whole=True)
         check_range("resamples", resamples, 1, whole=True)
         for wanted in callback_on_step_end_tensor_inputs:
@@ -109,7 +115,8 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         denoiser = self.denoiser(count, precision, class_labels, guidance_scale)
         x = chains.starting_noise(self, count, noise, latents)
         if edit and edit.strength == 0:
-            return self._output(edit.pictures.expand(count, -1, -1, -1), output_type, return_dict)
+            x = edit.pictures.expand(count, -1, -1, -1)
+            return self._output(self.encode(x) if output_type == "latent" else x, output_type, return_dict)
 
         if name is None:
             chain = samplers.foreign(self.scheduler, steps, generator)
@@ -121,7 +128,11 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         if edit:
             chain, x = edit.apply(self, chain, x, resamples, noise)
         x = self._run(denoiser, chain, x, callback_on_step_end, callback_on_step_end_tensor_inputs)
-        return self._output(edit.restore_kept(x) if edit else x, output_type, return_dict)
+        if output_type != "latent":
+            x = self.decode(x)
+            x = edit.restore_kept(x) if edit else x
+        self.maybe_free_model_hooks()
+        return self._output(x, output_type, return_dict)
 
     tune = tuning.tune
     forward_process = figures.forward_process
@@ -154,6 +165,17 @@ class DDPMPipeline(diffusers.DDPMPipeline):
             )
         unguided = conditioning._replace(labels=torch.full_like(conditioning.labels, row))
         return Denoiser(network, conditioning, unguided, guidance_scale)
+
+    def encode(self, pictures: Tensor) -> Tensor:
+        """(B, *picture_shape) in [-1, 1] to what is diffused, (B, *sample_shape), on the execution device."""
+        x = pictures.float().to(self.execution_device)
+        return x if self.vqvae is None else autoencoder.encode(self.vqvae, x) * self.vqvae.config.scaling_factor
+
+    def decode(self, samples: Tensor) -> Tensor:
+        """The reverse of `encode`."""
+        if self.vqvae is None:
+            return samples
+        return autoencoder.decode(self.vqvae, samples.to(self.execution_device) / self.vqvae.config.scaling_factor)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
@@ -188,6 +210,21 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         return super().to(*args, **kwargs)
 
     @property
+    def components(self) -> dict[str, Any]:
+        """As diffusers' own, without the autoencoder that a model of pixels lacks."""
+        return {name: part for name, part in super().components.items() if part is not None}
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether it diffuses in an autoencoder's latent space."""
+        return self.vqvae is not None
+
+    @property
+    def has_bound(self) -> bool:
+        """Whether `bits_per_dim` means anything for it."""
+        return not self.is_latent
+
+    @property
     def ddpm_scheduler(self) -> DDPMScheduler:
         """Our scheduler, with the settings of whichever one is on the pipeline."""
         is_ours = isinstance(self.scheduler, DDPMScheduler)
@@ -206,7 +243,11 @@ class DDPMPipeline(diffusers.DDPMPipeline):
     @property
     def picture_shape(self) -> tuple[int, int, int]:
         """(C, H, W) of the pictures that go in and come out."""
-        return self.sample_shape
+        channels, height, width = self.sample_shape
+        if self.vqvae is None:
+            return channels, height, width
+        factor = autoencoder.reduction(self.vqvae)
+        return self.vqvae.config.out_channels, height * factor, width * factor
 
     @property
     def class_names(self) -> list[str]:
@@ -258,7 +299,9 @@ class DDPMPipeline(diffusers.DDPMPipeline):
 
     def _output(self, x: Tensor, kind: str | None, as_dict: bool) -> ImagePipelineOutput | tuple[Any]:
         images: Any
-        if kind == "pil":
+        if kind == "latent":
+            images = x
+        elif kind == "pil":
             images = to_pil(x)
         elif kind == "pt":
             images = to_unit(x).float().to(self.execution_device)

@@ -38,7 +38,9 @@ def with_stock_names(model_index: str) -> str:
     """The text of `model_index.json`, naming only classes of diffusers."""
     index = json.loads(model_index)
     index.pop("_name_or_path", None)
-    index["_class_name"] = "DDPMPipeline"
+    if index["vqvae"][0] is None:
+        del index["vqvae"]
+    index["_class_name"] = "LDMPipeline" if "vqvae" in index else "DDPMPipeline"
     if index["scheduler"][1] == "DDPMScheduler":
         index["scheduler"][0] = "diffusers"
     return json.dumps(index, indent=2, sort_keys=True) + "\n"

@@ -22,7 +22,7 @@ MAX_BATCH = 256
 
 def usual_batch_size(pipeline: DDPMPipeline) -> int:
     pixels = CPU_BATCH_PIXELS if pipeline.execution_device.type == "cpu" else DEVICE_BATCH_PIXELS
-    return max(1, min(MAX_BATCH, pixels // math.prod(pipeline.sample_shape[1:])))
+    return max(1, min(MAX_BATCH, pixels // math.prod(pipeline.sample_shape[1:]) // (4 if pipeline.is_latent else 1)))
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,12 @@ class Series:
     def pictures(self, numbers: Sequence[int]) -> Tensor:
         """(len(numbers), C, H, W) in [-1, 1], on the host."""
         return torch.cat([batch.cpu() for batch in self.batches(numbers, "pt")]) * 2 - 1
+
+    def samples(self, numbers: Sequence[int]) -> Tensor:
+        """The same before any decoding, (len(numbers), *sample_shape)."""
+        if not self.pipeline.is_latent:
+            return self.pictures(numbers)
+        return torch.cat([batch.cpu() for batch in self.batches(numbers, "latent")])
 
     def _draw(self, numbers: list[int], output_type: str) -> Any:
         options = self.options

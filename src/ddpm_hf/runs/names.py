@@ -7,6 +7,7 @@ UNET_CONFIG = "unet/config.json"
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 MODEL_FILES = (INDEX, UNET_CONFIG, WEIGHTS, SCHEDULER_CONFIG)
+AUTOENCODER_FILES = ("vqvae/config.json", "vqvae/diffusion_pytorch_model.safetensors")
 
 README = "README.md"
 CARD_BESIDE_README = "model_card.md"

@@ -41,6 +41,7 @@ def read_run_state(checkpoint: Path) -> dict[str, Any]:
     for name in ("label_column", "image_column", "dataset_config_name"):
         flags.pop(name, None)
     implied = {"class_conditional": state["data"]["labels"] is not None, "has_own_loss": False}
+    implied |= {"augment": False, "allow_copies": False, "has_default_length": False}
     return state | {"settings": flags | implied | state["settings"]}
 
 
@@ -104,9 +105,9 @@ class RunFolder(ModelFolder):
     def _is_replaced_by_a_run(self, base: Path) -> bool:
         return base.resolve() in [path.resolve() for path in (self.root, *checkpoints(self.root).values())]
 
-    def is_up_to_date(self, checkpoint: Path, step: int) -> bool:
-        """Whether `checkpoint` is the last of this folder, and its model the one at the top."""
-        return self.continues and not self._left_behind(checkpoint, step) and self.has_weights_of(checkpoint)
+    def ends_with(self, checkpoint: Path, step: int) -> bool:
+        """Whether `checkpoint` is the last of this folder's run."""
+        return self.continues and not self._left_behind(checkpoint, step)
 
     def has_checkpoint(self, step: int) -> bool:
         """Of this run, at this step."""

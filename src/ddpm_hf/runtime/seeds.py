@@ -18,6 +18,7 @@ class Purpose(IntEnum):
     BOUND = 7
     PEERS = 8
     CLASS_SAMPLE = 9
+    AUGMENTATION = 10
 
 
 def addressed_seed(purpose: Purpose, seed: int, *place: int) -> int:

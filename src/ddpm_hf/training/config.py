@@ -11,6 +11,7 @@ from ..data.config import DataConfig
 from ..errors import InputError, flag
 from ..runtime.options import HubOptions, ModelOptions, kept_option, option, option_of
 
+AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 LR_SCHEDULERS = (
     "inverse_sqrt",
     "constant",
@@ -97,6 +98,10 @@ class TrainConfig(RunConfig, DataConfig):
         None, "mirror pictures at random (default: only in the paper's recipe)", group="data"
     )
 
+    augment: bool | None = option(
+        None, "augment pictures and raise dropout once each has been seen often (default: in the fast recipe)"
+    )
+
     class_conditional: bool | None = kept_option(
         False, "learn the classes of the label column or the folder names", group="conditioning"
     )
@@ -117,6 +122,8 @@ class TrainConfig(RunConfig, DataConfig):
     )
     model_config_name_or_path: str | Path | None = option(None, "a UNet2DModel config, in place of --model")
     pretrained_model_name_or_path: str | Path | None = option(None, "a DDPM checkpoint to fine-tune")
+    latent: bool | None = option(None, "diffuse in a pretrained autoencoder's latent space; for large photographs")
+    autoencoder: str | Path | None = option(None, f"that AutoencoderKL: a Hub id or a folder (default: {AUTOENCODER})")
     dropout: float | None = option(None, "dropout in the residual blocks (default: the network's)", within=(0, 0.99))
     prediction_type: str | None = option(
         None,
@@ -152,5 +159,7 @@ class TrainConfig(RunConfig, DataConfig):
         networks = ("model", "model_config_name_or_path", "pretrained_model_name_or_path")
         if len(given := [flag(name) for name in networks if getattr(self, name) is not None]) > 1:
             raise InputError(f"{' and '.join(given)} each choose the network; give one")
+        if self.autoencoder and self.latent is False:
+            raise InputError(f"{flag('autoencoder')} has no effect with {flag('latent', False)}")
         if self.label_dropout == 1:
             raise InputError(f"{flag('label_dropout', 1)} would hide every class from the network; give less")

@@ -11,10 +11,15 @@ CIFAR_PIXELS = 32 * 32
 LARGEST_FOR_CIFAR_NETWORK = 64 * 64
 FEW_PICTURES = 2000
 # Rates at a first width of 32; fine-tuning takes a share of them.
-RATES, FINE_TUNING_SHARES = {"muon": 4e-3, "adam": 2e-3}, {"muon": 0.25, "adam": 0.1}
+RATES = {"muon": 4e-3, "adam": 2e-3}
+FINE_TUNING_SHARES = {"muon": 0.25, "adam": 0.1}
 # The average spans about 1 / (exponent + 2) of the run so far. A pretrained model has no bad start to forget, and
 # the jitter of a short average tints its samples.
-EMA_EXPONENT, FINE_TUNING_EMA_EXPONENT = 16, 5
+EMA_EXPONENT = 16
+FINE_TUNING_EMA_EXPONENT = 5
+# A run of default length shows each picture at most so often, unless that makes too few steps to learn anything.
+MOST_EPOCHS = 2000
+LEAST_STEPS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,7 @@ class Recipe:
     ema_max_decay: float
     train_batch_size: int
     random_flip: bool
+    augment: bool
     loss: str
     max_train_steps: int | None
     max_train_minutes: float | None = None
@@ -80,6 +86,7 @@ def _paper(config: TrainConfig, situation: Situation) -> Recipe:
         ema_max_decay=0.9999,
         train_batch_size=max(1, batch // (situation.processes * (config.gradient_accumulation_steps or 1))),
         random_flip=True,
+        augment=False,
         loss=_plain_loss(situation),
         max_train_steps=steps,
     )
@@ -90,6 +97,10 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
     most, least = (128, 8) if on_gpu else (16, 4)
     optimizer = config.optimizer or "muon"
     rate = RATES[optimizer] * math.sqrt(32 / situation.width)
+    batch = max(least, min(most, 2 * most * CIFAR_PIXELS // situation.pixels))
+    steps = (50_000 if on_gpu else 10_000) // (5 if situation.fine_tunes else 1)
+    step_size = (config.train_batch_size or batch) * situation.processes * (config.gradient_accumulation_steps or 1)
+    steps_for_the_data = max(LEAST_STEPS, math.ceil(MOST_EPOCHS * situation.pictures / step_size))
     return Recipe(
         optimizer=optimizer,
         learning_rate=float(f"{rate * FINE_TUNING_SHARES[optimizer] if situation.fine_tunes else rate:.2g}"),
@@ -97,10 +108,11 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         lr_warmup_steps=20,
         adam_beta2=0.95,
         ema_max_decay=0.9999,
-        train_batch_size=max(least, min(most, 2 * most * CIFAR_PIXELS // situation.pixels)),
+        train_batch_size=batch,
         random_flip=False,
+        augment=not config.allow_copies,
         loss="balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
-        max_train_steps=(50_000 if on_gpu else 10_000) // (5 if situation.fine_tunes else 1),
+        max_train_steps=min(steps, steps_for_the_data),
         ema_exponent=FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
     )
 

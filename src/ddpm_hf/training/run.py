@@ -16,7 +16,7 @@ from ..hub.card import SavedModel
 from ..hub.origin import Origin
 from ..hub.repository import Repository, find_token
 from ..hub.upload import check_pushable, failed_push, push_to
-from ..runs.names import STATE_TENSORS
+from ..runs.names import STATE_TENSORS, WEIGHTS
 from ..runs.run_folder import RunFolder, read_run_state
 from ..runtime.exits import forgiving_output
 from ..runtime.processes import Processes, start_processes
@@ -28,7 +28,7 @@ from .callbacks.previews import Previews
 from .callbacks.progress import Progress
 from .callbacks.writer import CheckpointWriter
 from .config import RunConfig
-from .settings import Config, RunSettings, fill_in
+from .settings import Config, RunSettings, fill_in, has_length
 from .state import TrainState
 from .step import Stepper
 from .tasks.base import Task
@@ -70,6 +70,7 @@ class Start(Generic[Config]):
 
     config: Config  # with all that was left out filled in
     processes: Processes
+    is_length_given: bool  # by this call, and not by the run's earlier settings
     checkpoint: Path | None = None
     earlier: dict[str, Any] = field(default_factory=dict)  # that checkpoint's state
 
@@ -86,6 +87,7 @@ def run_task(
     processes = start_processes(config)
     folder = RunFolder(config.output_dir)
     is_batch_chosen = config.train_batch_size is not None
+    is_length_given = has_length(config)
     with ExitStack() as cleanup:
         cleanup.enter_context(forgiving_output())
 
@@ -101,12 +103,17 @@ def run_task(
         start_processes(config)  # for the threads of a resumed run
         check_tracker(config.logger)
         repository = _repository(config, processes)
-        task = set_up(Start(config, processes, checkpoint, earlier))
+        task = set_up(Start(config, processes, is_length_given, checkpoint, earlier))
         folder.protect(task.input_files())
         position = [earlier[name] for name in ("step", "seen", "seconds") if earlier]
         state = TrainState(task.pipeline, task.settings, folder.root, *position)
 
-        is_finished = checkpoint is not None and processes.on_main(lambda: _is_finished(folder, checkpoint, state))
+        is_as_before = earlier.get("settings", {}).get("allow_copies") == task.settings.allow_copies
+        is_finished = (
+            checkpoint is not None
+            and is_as_before
+            and processes.on_main(lambda: _is_finished(folder, checkpoint, state))
+        )
         if is_finished:
             logger.info("This run finished at step %d, so nothing changes; to go on, give a longer length", state.step)
         else:
@@ -148,15 +155,19 @@ def _repository(config: RunConfig, processes: Processes) -> Repository | None:
     if not processes.is_main:
         return None
     name = config.hub_model_id or Path(config.output_dir).resolve().name
-    return Repository(name, bool(config.hub_private_repo), config.hub_token, config.hub_overwrite)
+    return Repository(
+        name, bool(config.hub_private_repo), config.hub_token, config.hub_overwrite, bool(config.allow_copies)
+    )
 
 
 def _is_finished(folder: RunFolder, checkpoint: Path, state: TrainState) -> bool:
     """No step is left, and the last export was made. Earlier releases did not record that, but drew its samples."""
-    if state.progress < 1 or not folder.is_up_to_date(checkpoint, state.step):
+    if state.progress < 1 or not folder.ends_with(checkpoint, state.step):
         return False
     model = SavedModel.read(folder.root)
-    return model.training.get("steps") == state.step and model.training.get("finished", model.has_samples)
+    is_last_state = model.training.get("steps") == state.step and folder.has_weights_of(checkpoint)
+    is_chosen_state = model.training.get("run_steps") == state.step and folder.exists(WEIGHTS)
+    return (is_last_state or is_chosen_state) and model.training.get("finished", model.has_samples)
 
 
 def _check_outputs(folder: RunFolder, task: Task, repository: Repository | None) -> None:

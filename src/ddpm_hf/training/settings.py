@@ -63,6 +63,7 @@ class RunSettings:
 
     hub_model_id: str | None
     hub_private_repo: bool
+    allow_copies: bool
     license: str | None
 
     ema_exponent: int | None  # see `EmaSchedule`
@@ -152,12 +153,12 @@ def _precision(config: RunConfig, device: torch.device) -> str:
 def settle_resumed(settings: Settings, earlier: dict[str, Any]) -> Settings:
     """Say what has changed since a checkpoint's state `earlier`.
 
-    If no step is left, nothing changes: the model must not claim settings that it never trained with.
+    If no step is left, only the export may change: the model must not claim settings that it never trained with.
     """
     before = earlier["settings"]
     changed = {name: value for name, value in asdict(settings).items() if before.get(name, value) != value}
     if settings.progress(earlier["step"], earlier["seconds"]) >= 1:
-        return replace(settings, **{name: before[name] for name in changed if name not in LENGTHS})
+        return replace(settings, **{name: before[name] for name in changed if name not in (*LENGTHS, "allow_copies")})
     for name, value in changed.items():
         logger.info("Changed on resume: %s %s -> %s", name, before[name], value)
     return settings

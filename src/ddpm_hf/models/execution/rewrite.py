@@ -137,11 +137,13 @@ class RewrittenUNet:
             torch.cat([stage.time_bias for stage in stages]).float(),
         )
 
-    def embed(self, t: Tensor, labels: Tensor | None) -> Tensor:
-        """All that the stages add for time and class: (B or 1, sum of their widths), in float32."""
+    def embed(self, t: Tensor, labels: Tensor | None, offset: Tensor | None = None) -> Tensor:
+        """All that the stages add for time, class and any other `offset`: (B or 1, sum of widths), in float32."""
         embedding = F.linear(F.silu(F.linear(self.sinusoids(t).float(), *self.time_layers[0])), *self.time_layers[1])
         if self.class_embedding is not None:
             embedding = embedding + self.class_embedding(labels)
+        if offset is not None:
+            embedding = embedding + offset
         return F.linear(F.silu(embedding), *self.projection)
 
     def __call__(self, x: Tensor, embedding: Tensor) -> Tensor:

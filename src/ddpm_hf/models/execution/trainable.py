@@ -1,9 +1,12 @@
 """The rewritten network for training."""
 
 import torch
+import torch.nn.functional as F
 from diffusers import UNet2DModel
+from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
+from ..augmentation import PARAMETERS
 from ..conditioning import UNCONDITIONAL, Conditioning
 from .hardware import runs_fused
 from .mode import Mode
@@ -33,12 +36,44 @@ class TrainableUNet(nn.Module):
         # Stock's eager forward pass on a GPU is slower channels-last, since its group norm transposes.
         self.layout = torch.channels_last if on_cpu or compiled or self.fused else torch.contiguous_format
         self.unet = lay_out(unet, self.layout)
+        self.dropout = unet.config.dropout
+        self.augmentation: Tensor | None = None
+        self._offset: Tensor | None = None
+
+    def learn_augmentation(self) -> None:
+        """Add the layer that tells the network how a picture was augmented. It starts at zero, and is not exported."""
+        width = self.unet.time_embedding.linear_2.out_features
+        self.augmentation = nn.Parameter(torch.zeros(width, PARAMETERS, device=self.unet.device))
+        if not self.rewritten:
+            self.unet.time_embedding.register_forward_hook(self._add_offset)
+
+    def set_dropout(self, rate: float) -> None:
+        """In the residual blocks, for training only; the config keeps its own."""
+        if rate != self.dropout:
+            self.dropout = rate
+            for module in self.unet.modules():
+                if isinstance(module, ResnetBlock2D):
+                    module.dropout.p = rate
 
     def forward(self, x: Tensor, t: Tensor, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
         """x: (B, C, H, W); t: (B,), on x's device. The output is in float32."""
-        if not self.rewritten:
-            return stock_forward(self.unet, self.dtype, x, t, conditioning)
-        mode = Mode(self.dtype, dropout=self.training, training=True, fused=self.fused)
         with torch.autocast(x.device.type, enabled=False):
+            offset = None
+            if self.augmentation is not None and conditioning.augmentation is not None:
+                offset = F.linear(conditioning.augmentation, self.augmentation)
+            if not self.rewritten:
+                return self._stock(x, t, conditioning, offset)
+            mode = Mode(self.dtype, dropout=self.training, training=True, fused=self.fused)
             rewritten = RewrittenUNet(self.unet, mode)
-            return rewritten(x, rewritten.embed(t, conditioning.labels))
+            return rewritten(x, rewritten.embed(t, conditioning.labels, offset))
+
+    def _stock(self, x: Tensor, t: Tensor, conditioning: Conditioning, offset: Tensor | None) -> Tensor:
+        self._offset = offset
+        try:
+            return stock_forward(self.unet, self.dtype, x, t, conditioning)
+        finally:
+            self._offset = None
+
+    def _add_offset(self, module: nn.Module, inputs: object, embedding: Tensor) -> Tensor:
+        """Stock's forward pass takes no such argument, so this is a hook on its time embedding."""
+        return embedding if self._offset is None else embedding + self._offset

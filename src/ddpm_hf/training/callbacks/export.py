@@ -50,7 +50,7 @@ class Export(TrainCallback):
     def _export(self, state: TrainState, preview: Image.Image | None, finished: bool) -> None:
         task, extras = self.trainer.task, self.trainer.extras
         record_progress(task.pipeline, state)
-        pipeline = task.exported()
+        pipeline = task.exported().to(task.device)
         samples, scores = None, self.previews.scores if pipeline is task.pipeline else {}
         with extras.attempt("draw the card's samples"):
             samples = task.card_grid(preview)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ...errors import RunError, first_line, flag
 from ...hub.export import export
 from ...pipeline.pipeline import DDPMPipeline
-from ...runs.names import MODEL_FILES, STATE_TENSORS
+from ...runs.names import AUTOENCODER_FILES, MODEL_FILES, STATE_TENSORS
 from ...runs.run_folder import RunFolder
 from ...runtime.storage import follow_umask
 
@@ -121,6 +121,6 @@ def _save_finite(pipeline: DDPMPipeline, tensors: dict[str, Tensor], folder: Pat
 
 
 def _copy_model(checkpoint: Path, target: Path) -> None:
-    for name in MODEL_FILES:
+    for name in (*MODEL_FILES, *(name for name in AUTOENCODER_FILES if (checkpoint / name).exists())):
         (target / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint / name, target / name)

@@ -6,22 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import UNet2DModel
+from diffusers import AutoencoderKL, UNet2DModel
 from torch import Tensor
 
 from ....data.training_set import TrainingSet
 from ....diffusion.schedules import MAX_BETA
 from ....errors import InputError, first_line, flag
+from ....models.autoencoder import reduction
 from ....models.classes import class_names, spare_row, with_classes, without_classes
 from ....models.execution.support import is_plain
 from ....models.notes import KEY, write_note
 from ....pipeline.loading import load_pipeline
 from ....pipeline.pipeline import DDPMPipeline
+from ....runtime.choices import CHANNEL_COUNTS
 from ....runtime.seeds import Purpose, addressed_seed
 from ....scheduler import DDPMScheduler
-from ....unet import MIN_LEVELS, create_unet, initialise
+from ....unet import MIN_LEVELS, as_pair, create_unet, initialise
 from ...config import TrainConfig
 from ...recipes import default_network, default_process
+from .latents import find_autoencoder
 from .unet_configs import check_unet_config
 
 PAPER_STEPS = 1000
@@ -40,32 +43,52 @@ class StartingPoint:
     pipeline: DDPMPipeline | None = None
     unet_config: dict[str, Any] | None = None
     weights: dict[str, Tensor] | None = None
+    autoencoder: AutoencoderKL | None = None
 
     @classmethod
     def of(cls, config: TrainConfig, checkpoint: Path | None, unet: UNet2DModel | None) -> "StartingPoint":
+        pipeline, described, weights, name = None, None, None, "unet"
         if unet is not None:
             _check_given(config, unet)
         if origin := checkpoint or config.pretrained_model_name_or_path:
             pipeline = load_pipeline(origin, config.cache_dir, "cpu", config.allow_pickle)
-            check_unet_config(dict(pipeline.unet.config), f"the model {origin}")
-            return cls(pipeline, dict(pipeline.unet.config))
-        if unet is not None:
-            return cls(None, dict(unet.config), unet.state_dict())
-        if config.model_config_name_or_path:
-            return cls(None, read_unet_config(config))
-        return cls()
+            described, name = dict(pipeline.unet.config), f"the model {origin}"
+        elif unet is not None:
+            described, weights = dict(unet.config), unet.state_dict()
+        elif config.model_config_name_or_path:
+            described, name = read_unet_config(config), f"the network config {config.model_config_name_or_path}"
+        point = cls(pipeline, described, weights, find_autoencoder(config, pipeline))
+        if described is not None:
+            check_unet_config(described, name)
+        if point.channels not in (None, *CHANNEL_COUNTS):
+            raise InputError(f"{name} cannot be used: in_channels is {point.channels}, but pictures have 1, 3 or 4")
+        return point
+
+    @property
+    def reduction(self) -> int:
+        """Pixels along each side of what the network takes for one."""
+        return 1 if self.autoencoder is None else reduction(self.autoencoder)
 
     @property
     def channels(self) -> int | None:
+        """Of the pictures."""
+        if self.autoencoder is not None:
+            return self.autoencoder.config.in_channels
         return self.unet_config.get("in_channels", 3) if self.unet_config else None
 
     @property
-    def size(self) -> Any:
-        return self.unet_config.get("sample_size") if self.unet_config else None
+    def size(self) -> tuple[int, int] | None:
+        """Of the pictures."""
+        if not self.unet_config or not self.unet_config.get("sample_size"):
+            return None
+        height, width = as_pair(self.unet_config["sample_size"])
+        return height * self.reduction, width * self.reduction
 
     @property
-    def levels(self) -> int:
-        return len(self.unet_config.get("block_out_channels", range(4))) if self.unet_config else MIN_LEVELS
+    def multiple(self) -> int:
+        """Of which each side of the pictures must be one."""
+        levels = len(self.unet_config.get("block_out_channels", range(4))) if self.unet_config else MIN_LEVELS
+        return self.reduction * 2 ** (levels - 1)
 
 
 def _check_given(config: TrainConfig, unet: UNet2DModel) -> None:
@@ -77,7 +100,6 @@ def _check_given(config: TrainConfig, unet: UNet2DModel) -> None:
         )
     if not any(parameter.requires_grad for parameter in unet.parameters()):
         raise InputError("every parameter of unet is frozen, so there is nothing to train")
-    check_unet_config(dict(unet.config), "unet")
 
 
 def freeze_like(unet: UNet2DModel, given: UNet2DModel) -> None:
@@ -93,7 +115,6 @@ def read_unet_config(config: TrainConfig) -> dict[str, Any]:
         found = dict(UNet2DModel.load_config(name, subfolder=subfolder, cache_dir=config.cache_dir))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot read the network config {name}: {first_line(error)}") from error
-    check_unet_config(found, f"the network config {name}")
     return found
 
 
@@ -102,7 +123,8 @@ def new_model(
 ) -> tuple[DDPMPipeline, str]:
     """A model for step 0, and the name of its network."""
     torch.manual_seed(addressed_seed(Purpose.WEIGHTS, config.seed or 0))
-    channels, height, width = data.pictures.shape
+    channels = data.pictures.channels if point.autoencoder is None else point.autoencoder.config.latent_channels
+    height, width = (side // point.reduction for side in data.pictures.size)
     overrides: dict[str, Any] = {} if config.dropout is None else {"dropout": config.dropout}
     overrides["sample_size"] = height if height == width else (height, width)
     if point.pipeline:
@@ -114,7 +136,7 @@ def new_model(
     else:
         preset = config.model or default_network(config.recipe, height * width, len(data.indices), device)
         network = "custom" if point.unet_config else preset
-        scheduler = _new_scheduler(config, network)
+        scheduler = _new_scheduler(config, network, clips=point.autoencoder is None)
         overrides |= {"in_channels": channels, "out_channels": channels * (1 + scheduler.diffusion.learns_variance)}
         unet = _custom_unet(point, overrides, len(scheduler)) if point.unet_config else create_unet(preset, **overrides)
     if config.class_conditional:
@@ -123,7 +145,7 @@ def new_model(
         unet = without_classes(unet)
     elif class_names(unet):
         raise InputError(f"this network has a class embedding: add {flag('class_conditional')}")
-    return DDPMPipeline(unet, scheduler), network
+    return DDPMPipeline(unet, scheduler, point.autoencoder), network
 
 
 def _custom_unet(point: StartingPoint, overrides: dict[str, Any], timesteps: int) -> UNet2DModel:
@@ -154,7 +176,7 @@ def _inherited_scheduler(config: TrainConfig, base: DDPMScheduler) -> DDPMSchedu
     return scheduler
 
 
-def _new_scheduler(config: TrainConfig, network: str) -> DDPMScheduler:
+def _new_scheduler(config: TrainConfig, network: str, clips: bool) -> DDPMScheduler:
     steps, schedule = config.ddpm_num_steps or PAPER_STEPS, config.ddpm_beta_schedule or "linear"
     # Unscaled, a shorter chain would stop well short of noise.
     start, end = (min(MAX_BETA, beta * PAPER_STEPS / steps) for beta in PAPER_BETAS)
@@ -166,6 +188,7 @@ def _new_scheduler(config: TrainConfig, network: str) -> DDPMScheduler:
         end,
         schedule,
         variance_type=variance_type,
+        clip_sample=clips,
         prediction_type=prediction_type,
         timestep_spacing="linspace",
     )

@@ -19,6 +19,7 @@ class DenoisingSettings(RunSettings):
     skip_damaged: bool
     dataloader_num_workers: int
     random_flip: bool
+    augment: bool
     class_conditional: bool
     label_dropout: float
 
@@ -29,3 +30,5 @@ class DenoisingSettings(RunSettings):
     data_credit: str | None
 
     has_own_loss: bool  # a Python caller's, in place of `loss`
+    has_default_length: bool
+    has_default_dropout: bool | None

@@ -9,7 +9,7 @@ from typing import Any
 
 from diffusers import UNet2DModel
 
-from ....data.cache import choose_size
+from ....data.cache import DEFAULT_SIDE, choose_size
 from ....data.report import describe
 from ....data.sources import given_data, open_source
 from ....data.training_set import TrainingSet, load_training_set
@@ -21,14 +21,14 @@ from ....models.execution import fingerprint
 from ....models.notes import read_note, write_note
 from ....pipeline.loading import resolve_model
 from ....pipeline.pipeline import DDPMPipeline
-from ....unet import as_pair, check_size
+from ....unet import check_size
 from ... import facts
 from ...callbacks.base import TrainCallback
 from ...config import TrainConfig
 from ...recipes import Recipe, Situation, default_recipe
 from ...run import Start, TrainResult, run_task
 from ...settings import LENGTHS, decide, describe_length, settle_resumed
-from . import resuming
+from . import latents, resuming
 from .models import StartingPoint, freeze_like, new_model
 from .settings import DenoisingSettings
 from .task import DenoisingTask, Loss
@@ -91,14 +91,21 @@ def _set_up(start: Start[TrainConfig], dataset: Any, unet: UNet2DModel | None, l
         _record(pipeline, settings, data, converted)
         facts.record_settings(pipeline, settings, device)
         _announce(start, pipeline, data, settings)
+    if pipeline.is_latent:
+        is_new = point.pipeline is None
+        if is_new:
+            latents.credit_autoencoder(config, pipeline)
+        data = latents.with_latents(data, pipeline, settings.random_flip, is_new, config, device)
     return DenoisingTask(pipeline, settings, device, data, loss, [config.model_config_name_or_path])
 
 
 def _read_pictures(config: TrainConfig, dataset: Any, point: StartingPoint, known: Ranges | None) -> TrainingSet:
     source = open_source(config, need_labels=bool(config.class_conditional), given=given_data(dataset))
-    size = config.size or (as_pair(point.size) if point.size else choose_size(source, config, 2 ** (point.levels - 1)))
-    check_size(size, point.levels)
-    if (point.pipeline or point.weights) and config.channels not in (None, point.channels):
+    side = DEFAULT_SIDE if point.autoencoder is None else latents.DEFAULT_SIDE
+    size = config.size or point.size or choose_size(source, config, point.multiple, side)
+    check_size(size, point.multiple)
+    is_fixed = point.pipeline or point.weights or point.autoencoder is not None
+    if is_fixed and config.channels not in (None, point.channels):
         raise InputError(f"{flag('channels')} is {config.channels}, but the model has {point.channels}")
     data = load_training_set(source, config, size, config.channels or point.channels, config.recipe != "paper", known)
     for line in describe(source, data.pictures):
@@ -122,8 +129,10 @@ def _decide(
         device=start.processes.device,
     )
     defaults = asdict(default_recipe(config, situation)) | {"network": network, "has_own_loss": has_own_loss}
-    if start.earlier and start.earlier["settings"].get("ema_exponent"):
-        defaults["ema_exponent"] = start.earlier["settings"]["ema_exponent"]
+    before = start.earlier.get("settings", {})
+    defaults["ema_exponent"] = before.get("ema_exponent") or defaults["ema_exponent"]
+    defaults["has_default_dropout"] = before.get("has_default_dropout", config.dropout is None)
+    defaults["has_default_length"] = not start.is_length_given and before.get("has_default_length", True)
     settings = decide(DenoisingSettings, config, start.processes, defaults)
     if config.num_epochs and not config.max_train_steps:
         steps = math.ceil(config.num_epochs * situation.pictures / settings.pictures_per_step)
@@ -150,11 +159,14 @@ def _record(pipeline: DDPMPipeline, settings: DenoisingSettings, data: TrainingS
         dataset_id=data.source.hub_id,
         pictures=len(data.indices),
         flips=settings.random_flip,
+        data_digest=data.pictures.digest[:8] if data.held_out is data.pictures and len(data.held_out_indices) else None,
         recipe=settings.recipe,
         loss="its author's own" if settings.has_own_loss else settings.loss,
     )
     if settings.data_credit:
         facts.update_facts(pipeline, credit=settings.data_credit)
+    if note := read_note(pipeline.unet, "autoencoder"):
+        write_note(pipeline.unet, "autoencoder", note | {"picture_shape": list(pipeline.picture_shape)})
     resized = data.source.usual_size != data.pictures.size
     Encoding(data.pictures.ranges, settings.preserve_input_precision, resized, converted).record(pipeline.unet)
     if settings.class_conditional:
@@ -172,7 +184,7 @@ def _announce(
     logger.info(
         f"Model: {settings.network}, {pipeline.unet.num_parameters():,} parameters, predicting "
         f"{pipeline.diffusion.prediction_type}, in {settings.precision} on {settings.processes} x "
-        f"{start.processes.device.type}"
+        f"{start.processes.device.type}{', on latents' * pipeline.is_latent}"
     )
     logger.info(
         f"Recipe: {settings.recipe} ({settings.optimizer} at {settings.learning_rate:g}, "

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,16 +16,23 @@ from torch import Tensor
 from ....data.stream import PictureStream
 from ....data.training_set import TrainingSet
 from ....errors import InputError
-from ....hub.grids import PREVIEW_STEPS, sample_grid
-from ....models.classes import spare_row
+from ....evaluation.copies import MAX_SIDE, CopyDetector, Copying
+from ....hub.grids import PREVIEW_STEPS, SampleGrid, copying_of
+from ....models import augmentation
+from ....models.classes import ClassIndex, spare_row
 from ....models.conditioning import Conditioning
 from ....objectives import Objective, stable_target
 from ....pipeline.pipeline import DDPMPipeline
+from ....pipeline.series import Series
 from ....runtime.devices import send
+from ....runtime.options import SamplingOptions
 from ....runtime.seeds import Purpose, addressed_generator
 from ....samplers import tuning
 from ....scheduler import DDPMScheduler
+from ...callbacks.base import TrainCallback
+from ...trainer import Trainer
 from ..base import Batch, NetworkCall, Task
+from .copy_guard import CopyGuard
 from .resuming import describe_data
 from .settings import DenoisingSettings
 from .validation import held_out_loss
@@ -37,6 +45,10 @@ CPU_PEER_VALUES = 2**22
 DEVICE_PEER_VALUES = 2**24
 PEER_STEPS = 32
 TUNING_SHARE = 0.05  # of the run's time
+COPY_CHECK_STEPS = 10
+HELD_OUT_PROBES = 64
+# Latents are compared coarsely, since a copy's fine texture differs more there than in pixels.
+LATENT_SIDE = 8
 
 
 @dataclass(frozen=True)
@@ -84,12 +96,16 @@ class DenoisingTask(Task):
         self.other_inputs = other_inputs
         self.can_be_recorded = own_loss is None
         self.epoch_size = len(data.indices)
-        self.stream = PictureStream(data.pictures, data.indices, settings.seed, settings.random_flip, device)
+        self.stream = PictureStream(data, settings.seed, settings.random_flip, device)
         self.objective = Objective(pipeline.diffusion, settings.loss)
         self.no_class = spare_row(pipeline.unet)
         self._device_objective: Objective | None = None
         self._peers: tuple[int, Peers] | None = None
         self._seconds_per_evaluation = math.inf
+        self._grid: SampleGrid | None = None
+        self._guard: CopyGuard | None = None
+        if settings.augment:
+            self.network.learn_augmentation()
 
     def batch(self, step: int, images_seen: int, slot: int) -> Batch:
         settings = self.settings
@@ -99,6 +115,9 @@ class DenoisingTask(Task):
         is_dropped = torch.rand(size, settings.passes, generator=generator) < settings.label_dropout
         x0, labels = self.stream.batch(images_seen + slot * size, size)
         conditioning = Conditioning(self.embedding_rows(labels.masked_fill(is_dropped[:, slot], -1)))
+        if settings.augment:
+            x0, parameters = self._augmented(x0, step, images_seen, slot)
+            conditioning = conditioning._replace(augmentation=send(parameters, self.device))
         examples = Examples(x0, timesteps[:, slot].contiguous(), torch.randn_like(x0), conditioning)
         return Batch(examples, self._current_peers(step))
 
@@ -114,6 +133,13 @@ class DenoisingTask(Task):
             x0, noise = stable_target(objective.diffusion, x0, x_t, noise, t, peers.x0, eligible)
         return objective(output, x0, x_t, noise, t).mean()
 
+    @property
+    def phase(self) -> float:
+        return self.network.dropout
+
+    def epochs(self, images_seen: int) -> float:
+        return images_seen / len(self.data.indices)
+
     def embedding_rows(self, labels: Tensor) -> Tensor | None:
         """On the device, for the data's labels, in which -1 means none."""
         if self.no_class is None:
@@ -126,6 +152,13 @@ class DenoisingTask(Task):
     def input_files(self) -> Iterable[str | Path | None]:
         return [*self.data.source.files(), *self.other_inputs]
 
+    def callbacks(self, trainer: Trainer) -> list[TrainCallback]:
+        self._guard = CopyGuard(self, trainer)
+        return [self._guard]
+
+    def exported(self) -> DDPMPipeline:
+        return self._guard.exported() if self._guard else self.pipeline
+
     def validate(self, pipeline: DDPMPipeline) -> dict[str, float]:
         return {"held_out_loss": held_out_loss(self, pipeline)} if len(self.data.held_out_indices) else {}
 
@@ -133,9 +166,30 @@ class DenoisingTask(Task):
         count = self.settings.eval_batch_size
         steps = self.settings.ddpm_num_inference_steps or PREVIEW_STEPS
         began = time.perf_counter()
-        samples = sample_grid(self.pipeline, count, steps)
+        self._grid = SampleGrid(self.pipeline, count, steps)
         self._seconds_per_evaluation = (time.perf_counter() - began) / (count * steps)
-        return samples
+        return self._grid.image()
+
+    def card_grid(self, preview: Image.Image | None) -> Image.Image | None:
+        pipeline, grid = self.exported(), self._grid
+        if copying_of(pipeline).get("is_copying"):
+            return None
+        if preview is None or grid is None or pipeline is not self.pipeline:
+            grid = SampleGrid(pipeline, self.settings.eval_batch_size, self.settings.ddpm_num_inference_steps)
+        return grid.image_without(self.detector.is_copy)
+
+    @cached_property
+    def detector(self) -> CopyDetector:
+        data = self.data
+        held_out = data.held_out_samples(data.held_out_indices[:HELD_OUT_PROBES])
+        side = LATENT_SIDE if data.latents else MAX_SIDE
+        return CopyDetector(data.samples, data.indices, held_out, self.settings.random_flip, side)
+
+    def measure_copying(self, count: int) -> Copying:
+        """Each class gets as many samples, since a small one is learnt by heart first."""
+        labels = [ClassIndex(row) for row in range(len(self.pipeline.class_names))]
+        options = SamplingOptions(num_inference_steps=min(COPY_CHECK_STEPS, len(self.pipeline.diffusion)))
+        return self.detector.measure(Series(self.pipeline, options, labels).samples(range(count)))
 
     def refine(self, seconds: float) -> bool:
         """Fit the fast sampler, if that was asked for or is cheap."""
@@ -145,6 +199,15 @@ class DenoisingTask(Task):
         logger.info("Fitting the fast sampler, in about %.0f s", cost)
         self.exported().tune()
         return True
+
+    def _augmented(self, x0: Tensor, step: int, images_seen: int, slot: int) -> tuple[Tensor, Tensor]:
+        """The pictures, and the parameters that describe them. Dropout rises with the augmentation."""
+        epochs = self.epochs(images_seen)
+        if self.settings.has_default_dropout:
+            self.network.set_dropout(max(self.pipeline.unet.config.dropout, augmentation.dropout_after(epochs)))
+        generator = addressed_generator(Purpose.AUGMENTATION, self.settings.seed, step, slot)
+        parameters = augmentation.draw_parameters(len(x0), augmentation.chance_after(epochs), generator)
+        return augmentation.augment(x0, parameters), parameters
 
     def _objective_for(self, t: Tensor) -> Objective:
         """The tables lie where the timesteps do: on the host, except in a CUDA graph."""
@@ -166,12 +229,15 @@ class DenoisingTask(Task):
             self._peers = number, Peers(x0, self.embedding_rows(labels))
         return self._peers[1]
 
-    def _eligible(self, conditioning: Conditioning, peers: Peers) -> Tensor | None:
-        """(B, peers): those that could have been drawn in each picture's place, given what the network is told."""
-        if conditioning.labels is None or peers.labels is None:
-            return None
-        labels = conditioning.labels[:, None]
-        return labels.eq(peers.labels) | (labels == self.no_class)
+    def _eligible(self, conditioning: Conditioning, peers: Peers) -> Tensor:
+        """(B or 1, peers): those that could have been drawn in each picture's place, given what the network is told."""
+        eligible = torch.ones(1, len(peers.x0), dtype=torch.bool, device=self.device)
+        if conditioning.labels is not None and peers.labels is not None:
+            labels = conditioning.labels[:, None]
+            eligible = labels.eq(peers.labels) | labels.eq(self.no_class or 0)
+        if conditioning.augmentation is not None:  # peers are not augmented
+            eligible = eligible & ~conditioning.augmentation.any(1, keepdim=True)
+        return eligible
 
 
 def _checked(loss: Any) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from diffusers import UNet2DModel
 
 from ....errors import InputError, first_line, flag
-from ....runtime.choices import CHANNEL_COUNTS
 from ....unet import as_pair, check_size
 
 _ARGUMENTS = {name: spec.default for name, spec in inspect.signature(UNet2DModel.__init__).parameters.items()}
@@ -38,8 +37,6 @@ def _check(given: dict[str, Any]) -> None:
             raise InputError(f"block_out_channels has {len(widths)} levels, but {key} has {len(config[key])}")
     if uneven := [width for width in widths if groups and width % groups]:
         raise InputError(f"norm_num_groups is {groups}, which does not divide the width {uneven[0]}")
-    if config["in_channels"] not in CHANNEL_COUNTS:
-        raise InputError(f"in_channels is {config['in_channels']}, but pictures have 1, 3 or 4 channels")
     if config["class_embed_type"] is not None:
         raise InputError(f"class_embed_type must be null; {flag('class_conditional')} adds the class embedding")
     if config["sample_size"] is not None:

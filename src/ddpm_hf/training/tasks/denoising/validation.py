@@ -33,7 +33,7 @@ def held_out_loss(task: "DenoisingTask", pipeline: DDPMPipeline) -> float:
     size = usual_batch_size(pipeline)
     for start in range(0, len(indices), size):
         chosen, t = indices[start : start + size], timesteps[start : start + size]
-        x0 = pictures.batch(chosen).to(task.device)
+        x0 = task.data.held_out_samples(chosen).to(task.device)
         noise = torch.stack([torch.randn(x0.shape[1:], generator=generator) for _ in chosen]).to(task.device)
         conditioning = Conditioning(task.embedding_rows(torch.from_numpy(pictures.labels[chosen])))
         output = network(diffusion.q_sample(x0, t, noise), t, conditioning)

@@ -1,0 +1,56 @@
+"""The `bpd` score: the variational bound on a dataset's pictures."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..data.cache import Pictures
+from ..data.rows import Source
+from ..data.splits import HELD_OUT_SPLITS
+from ..data.training_set import withheld_indices
+from ..likelihood import Estimator
+from ..models.classes import no_class
+from ..models.notes import read_note
+from ..pipeline.pipeline import DDPMPipeline
+from ..pipeline.series import usual_batch_size
+from .samples import Scoring, class_labels, describe_data
+from .spread import Tick, over_pictures
+
+DEFAULT_PICTURES = 64
+
+
+def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, seeks_unseen: bool) -> dict[str, Any]:
+    """Of the pictures alone: a conditional model is not told their classes, unless it never trained without them.
+
+    With `seeks_unseen`, data that has no test split is searched for the pictures that the model's run held out.
+    """
+    config, count = scoring.config, count or DEFAULT_PICTURES
+    conditional = bool(pipeline.class_names) and no_class(pipeline.unet) is None
+    source = scoring.open(need_labels=conditional, prefer=("test", *HELD_OUT_SPLITS, "train"))
+    is_unseen = source.split in HELD_OUT_SPLITS
+    withheld = _withheld(scoring, pipeline, source) if seeks_unseen and not is_unseen else None
+    pictures = withheld or scoring.read(source.head(count), pipeline)
+    indices = withheld_indices(pictures) if withheld else np.arange(len(pictures))
+    indices = indices[np.unique(np.linspace(0, len(indices) - 1, count).astype(int))]
+    estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
+
+    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
+        chosen = indices[numbers]
+        labels = class_labels(pipeline, source, pictures.labels[chosen]) if conditional else None
+        denoiser = pipeline.denoiser(len(chosen), config.precision, labels)
+        return estimator.measure(denoiser, pipeline.encode(pictures.batch(chosen)), numbers.tolist(), tick)
+
+    batch_size = config.batch_size or usual_batch_size(pipeline)
+    measured = over_pictures(scoring.processes, job, len(indices), batch_size, "Bound", estimator.evaluations)
+    bound = asdict(estimator.summarise(measured))
+    about = {"conditional": conditional, "held_out": is_unseen or bool(withheld)}
+    return {"value": bound.pop("bpd"), **bound, **about, **describe_data(source, pictures)}
+
+
+def _withheld(scoring: Scoring, pipeline: DDPMPipeline, source: Source) -> Pictures | None:
+    """All the pictures, if they are the very ones from which the model's run held some out."""
+    digest = (read_note(pipeline.unet, "training") or {}).get("data_digest")
+    pictures = scoring.read(source, pipeline) if digest else None
+    return pictures if pictures and pictures.digest.startswith(str(digest)) else None

@@ -1,0 +1,142 @@
+"""Keeping a run from handing over its training pictures."""
+
+import json
+import math
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ....errors import flag
+from ....models.notes import read_note
+from ....pipeline.pipeline import DDPMPipeline
+from ...callbacks.base import TrainCallback
+from ...callbacks.progress import announce
+from ...callbacks.writer import host_copy
+from ...facts import update_facts
+from ...state import TrainState
+from ...trainer import Trainer
+
+if TYPE_CHECKING:
+    from .task import DenoisingTask
+
+# Checks fall on fixed steps, so that a run keeps the same state however it is resumed or extended. They start once
+# each picture has been seen this often; the last step is checked in any case.
+FIRST_EPOCH = 20
+LEAST_GAP = 100
+GAP_SHARE = 0.25
+# A check draws one sample for so many pictures seen, which keeps it to a few percent of the run.
+PICTURES_PER_SAMPLE = 128
+LEAST_SAMPLES = 16
+MOST_SAMPLES = 200
+# A run whose length was not given ends after this many checks in a row that find copies.
+PATIENCE = 2
+
+
+def is_check_step(step: int) -> bool:
+    at = LEAST_GAP
+    while at < step:
+        at += LEAST_GAP * math.ceil(GAP_SHARE * at / LEAST_GAP)
+    return at == step
+
+
+class CopyGuard(TrainCallback):
+    """Measures copying as the run goes, and keeps the last state that did not copy for the export."""
+
+    def __init__(self, task: "DenoisingTask", trainer: Trainer) -> None:
+        self.task = task
+        self.trainer = trainer
+        self.kept: DDPMPipeline | None = None
+        self.kept_facts: dict[str, Any] = {}
+        self.streak = 0
+        self.counted_step = 0  # of the last check on the schedule
+
+    @property
+    def latest(self) -> dict[str, Any]:
+        """The newest measurement. It lies in the model's config, so every checkpoint carries it."""
+        return read_note(self.task.pipeline.unet, "training").get("copies", {})
+
+    def exported(self) -> DDPMPipeline:
+        if self.kept is None or not self.latest.get("is_copying") or self.task.settings.allow_copies:
+            return self.task.pipeline
+        facts = read_note(self.task.pipeline.unet, "training")
+        update_facts(self.kept, **facts | self.kept_facts | {"run_steps": facts["steps"], "held_out_loss": None})
+        return self.kept
+
+    def on_train_begin(self, state: TrainState) -> None:
+        self.on_step_end(state)  # a signal may have cut this step's check off
+
+    def on_step_end(self, state: TrainState) -> None:
+        is_due = is_check_step(state.step) and self.task.epochs(state.images_seen) >= FIRST_EPOCH
+        if not is_due or state.interrupted or self.counted_step == state.step:
+            return
+        if not self._measure(state):
+            return
+        self.trainer.log({"copies": self.latest["share"]})
+        self.counted_step = state.step
+        self.streak = self.streak + 1 if self.latest["is_copying"] else 0
+        if self.task.settings.allow_copies:
+            return
+        if not self.streak:
+            self.kept = host_copy(self.task.pipeline)
+            self.kept_facts = {"steps": state.step, "seconds": round(state.seconds, 1), "copies": self.latest}
+        elif self._gives_up:
+            announce(state, "stopping, since more training would only copy more")
+            state.should_stop = True
+
+    def on_stop(self, state: TrainState) -> None:
+        if state.interrupted:
+            return
+        if self._gives_up:  # so that the same command finds the run finished
+            state.settings = replace(state.settings, max_train_steps=state.step)
+        if self.latest.get("step") != state.step and not self._measure(state):
+            return
+        if not self.latest["is_copying"]:
+            announce(state, "exporting the last state, which does not copy")
+        elif self.task.settings.allow_copies:
+            announce(state, "exporting the last state, which copies, as you allowed")
+        elif self.kept is not None:
+            announce(
+                state,
+                f"exporting step {self.kept_facts['steps']:,}, the last state that did not copy. More pictures would "
+                f"let the model train for longer; {flag('allow_copies', True)} exports the last state",
+            )
+        else:
+            announce(state, "every state that was checked copies, so this model will not be pushed; use more pictures")
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if not self.counted_step:
+            return {}
+        record = json.dumps([self.counted_step, self.streak, self.kept_facts])
+        tensors = {"record": torch.tensor(list(record.encode()), dtype=torch.uint8)}
+        weights = self.kept.unet.state_dict() if self.kept else {}
+        return tensors | {f"kept/{name}": value for name, value in weights.items()}
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        self.counted_step, self.streak, self.kept_facts = json.loads(bytes(tensors.pop("record").tolist()))
+        if tensors:
+            self.kept = host_copy(self.task.pipeline)
+            self.kept.unet.load_state_dict({name.removeprefix("kept/"): value for name, value in tensors.items()})
+
+    @property
+    def _gives_up(self) -> bool:
+        settings = self.task.settings
+        return self.streak >= PATIENCE and settings.has_default_length and not settings.allow_copies
+
+    def _measure(self, state: TrainState) -> bool:
+        """Returns whether that worked."""
+        samples = min(MOST_SAMPLES, max(LEAST_SAMPLES, state.images_seen // PICTURES_PER_SAMPLE))
+        copying = None
+        with self.trainer.extras.attempt("check for copies"):
+            copying = self.task.measure_copying(samples)
+        if copying is None:
+            return False
+        update_facts(self.task.pipeline, copies=asdict(copying) | {"step": state.step})
+        verdict = "the model is copying" if copying.is_copying else "the model is not copying"
+        announce(
+            state,
+            f"{copying.share:.1%} of {samples} samples repeat a training picture, and {copying.chance:.1%} of real "
+            f"pictures would by chance: {verdict}",
+        )
+        return True

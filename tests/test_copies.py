@@ -1,0 +1,208 @@
+"""A run never hands over its training pictures."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import WEIGHTS, assert_identical, cli, contents, quick_config, refusal, seeded, steps_of, whole_state
+
+from ddpm_hf import EvaluationConfig, InputError, evaluate, load_pipeline, push, train
+from ddpm_hf.evaluation.copies import CopyDetector, Copying
+from ddpm_hf.hub.grids import SampleGrid
+from ddpm_hf.models import augmentation
+from ddpm_hf.training import recipes
+from ddpm_hf.training.tasks.denoising import copy_guard
+from ddpm_hf.training.tasks.denoising.task import DenoisingTask
+
+LATEST = {"resume_from_checkpoint": "latest"}
+
+
+def smooth(count, seed):
+    return F.interpolate(0.5 * torch.randn(count, 3, 4, 4, generator=seeded(seed)), 16, mode="bilinear")
+
+
+def jittered(x):
+    return x + 0.02 * torch.randn(x.shape, generator=seeded(9))
+
+
+def detector_of(x, **options):
+    return CopyDetector(lambda indices: x[indices], np.arange(len(x)), **options)
+
+
+class TestMeasure:
+    def test_it_is_the_nearest_over_the_second_nearest(self):
+        data = smooth(100, 0)
+        samples = torch.lerp(smooth(50, 1), data[:50], torch.linspace(0, 0.8, 50).view(-1, 1, 1, 1))
+        first, second = torch.cdist(samples.flatten(1).double(), data.flatten(1).double()).sort().values.T[:2]
+        copying = detector_of(data).measure(samples)
+        assert copying.share == float((first < second / 2).double().mean()) > 0.1 and copying.is_copying
+
+    @pytest.mark.parametrize("data", [smooth(100, 0), smooth(2, 0), smooth(1, 0)], ids=len)
+    def test_copies_are_found_and_new_pictures_are_not(self, data):
+        assert detector_of(data).measure(jittered(data)).share == 1
+        assert not detector_of(data).measure(smooth(200, 1)).is_copying
+
+    def test_pictures_that_were_saved_twice_hide_no_copies(self):
+        data = smooth(50, 0)
+        copying = detector_of(torch.cat([data, data + 0.004])).measure(jittered(data))
+        assert (copying.share, copying.chance, copying.is_copying) == (1, 0, True)
+
+    def test_mirrored_copies_count_if_the_run_mirrors(self):
+        data = smooth(50, 0)
+        assert [detector_of(data, mirrors=mirrors).measure(data.flip(3)).share for mirrors in (False, True)] == [0, 1]
+
+    @pytest.mark.parametrize("kind", ["plain", "one pattern at any brightness", "three knobs"])
+    @pytest.mark.parametrize("seed", range(3))
+    def test_fresh_draws_of_plain_or_repetitive_data_are_not_accused(self, kind, seed):
+        knobs = torch.rand(300, 3, generator=seeded(seed)) * 2 - 1
+        patterns = smooth(3, 7)
+        x = {
+            "plain": knobs[:, :, None, None].expand(-1, -1, 16, 16),
+            "one pattern at any brightness": patterns[0] + knobs[:, :1, None, None],
+            "three knobs": torch.einsum("nk,kchw->nchw", knobs, patterns),
+        }[kind]
+        assert not detector_of(x[:100]).measure(x[100:]).is_copying
+
+
+class TestAugmentation:
+    x = torch.randn(1, 3, 8, 8, generator=seeded())
+
+    def changed(self, x=x, **values):
+        names = ["mirror", "flip", "zoom", "cos", "sin", "right", "down", "brightness", "hue_cos", "hue_sin"]
+        return augmentation.augment(x, torch.tensor([[float(values.get(name, 0)) for name in names]]))
+
+    def test_each_parameter_is_its_transformation(self):
+        x = self.x
+        for values, expected in [
+            ({"mirror": 1}, x.flip(3)),
+            ({"flip": 1}, x.flip(2)),
+            ({"cos": -1, "sin": 1}, x.rot90(1, (2, 3))),
+            ({"brightness": 1}, x + augmentation.BRIGHTNESS_SPREAD),
+            ({"hue_cos": -1.5, "hue_sin": 3**0.5 / 2}, x.roll(1, 1)),
+        ]:
+            torch.testing.assert_close(self.changed(**values), expected)
+        torch.testing.assert_close(self.changed(right=1)[..., :-1], x[..., 1:])
+
+    def test_a_wide_picture_turns_without_being_stretched(self):
+        wide = torch.randn(1, 1, 8, 16, generator=seeded())
+        torch.testing.assert_close(self.changed(wide, cos=-1, sin=1)[..., 4:12], wide[..., 4:12].rot90(1, (2, 3)))
+
+    def test_zero_parameters_change_no_bit(self):
+        x = smooth(200, 0)
+        parameters = augmentation.draw_parameters(200, 0.1, seeded())
+        is_plain = ~parameters.any(1)
+        assert float(is_plain.float().mean()) == pytest.approx(0.9**7, abs=0.1)
+        assert torch.equal(augmentation.augment(x, parameters)[is_plain], x[is_plain])
+
+    @pytest.mark.parametrize("network", [{}, {"act_fn": "mish"}], ids=["rewritten", "stock"])
+    def test_none_of_it_shows_in_samples(self, network, tmp_path, monkeypatch):
+        """Red above and blue below, which flips, turns and tints would all mix up."""
+        from ddpm_hf import create_unet
+
+        monkeypatch.setattr(augmentation, "chance_after", lambda epochs: 0.2)
+        picture = np.zeros((1, 8, 8, 3), np.uint8)
+        picture[:, :4, :, 0] = picture[:, 4:, :, 2] = 255
+        torch.manual_seed(0)
+        unet = create_unet("tiny", 8, block_out_channels=(32, 32), **network)
+        options = {"model": None, "max_train_steps": 150, "train_batch_size": 16, "allow_copies": True}
+        train(quick_config(None, tmp_path, augment=True, **options), picture, unet)
+        samples = load_pipeline(tmp_path)(32, seeded(), 10, "np").images
+        assert (np.abs(samples - picture / 255).mean((1, 2, 3)) < 0.15).mean() > 0.9
+        assert load_pipeline(tmp_path).unet.state_dict().keys() == unet.state_dict().keys()
+
+    def test_it_follows_the_epochs_and_keeps_the_stable_target_unbiased(self, pictures, tmp_path, monkeypatch):
+        monkeypatch.setattr(augmentation, "FIRST_EPOCH", 1)
+        seen, loss = [], DenoisingTask.loss
+
+        def watched(self, network, batch):
+            is_augmented = batch.rows.conditioning.augmentation.any(1)
+            assert torch.equal(self._eligible(batch.rows.conditioning, batch.shared).any(1), ~is_augmented)
+            seen.append((int(is_augmented.sum()), self.network.unet.mid_block.resnets[0].dropout.p))
+            return loss(self, network, batch)
+
+        monkeypatch.setattr(DenoisingTask, "loss", watched)
+        for name, steps in (("whole", 44), ("run", 9), ("run", 44)):
+            train(quick_config(pictures, tmp_path / name, max_train_steps=steps, **LATEST))
+        assert seen[:3] == [(0, 0)] * 3 and seen[-1][0] > 5 and seen[-1][1] == 0.1
+        assert_identical(whole_state(tmp_path / "run", 44), whole_state(tmp_path / "whole", 44))
+        assert load_pipeline(tmp_path / "run").unet.config.dropout == 0
+
+
+class TestGuard:
+    @pytest.fixture
+    def copies_from_step_4(self, monkeypatch):
+        """Checks fall on steps 1, 2, 3, 4, 5, 7, 9 and so on."""
+        monkeypatch.setattr(copy_guard, "LEAST_GAP", 1)
+        monkeypatch.setattr(copy_guard, "FIRST_EPOCH", 0.1)
+
+        def measure(self, count):
+            is_copying = self._guard.trainer.state.step >= 4
+            return Copying(0.5 * is_copying, 0.0, count, is_copying)
+
+        monkeypatch.setattr(DenoisingTask, "measure_copying", measure)
+
+    def test_the_export_is_the_last_state_that_did_not_copy(self, copies_from_step_4, pictures, tmp_path, hub):
+        for name, steps in (("whole", 8), ("run", 6), ("run", 8)):
+            config = quick_config(pictures, tmp_path / name, max_train_steps=steps, checkpointing_steps=3, **LATEST)
+            assert train(config).steps == steps and steps_of(tmp_path / name) == 3
+        run = tmp_path / "run"
+        assert (run / WEIGHTS).read_bytes() == (tmp_path / "whole/checkpoint-3" / WEIGHTS).read_bytes()
+        card = (run / "README.md").read_text()
+        assert "went on to step 8" in card and "| Copies | 0.0% of 16 samples at step 3" in card
+        before = contents(run)
+        assert train(config).already_finished and contents(run) == before
+        assert push(run, "me/kept") == "me/kept"
+        with pytest.raises(InputError, match="allow_copies=True"):
+            push(run / "checkpoint-8", "me/last")
+        assert "me/last" not in hub.files
+        train(quick_config(pictures, run, max_train_steps=8, allow_copies=True, **LATEST))
+        assert steps_of(run) == 8 and "This model copies" in (run / "README.md").read_text()
+
+    def test_a_run_of_default_length_stops_and_is_then_finished(self, copies_from_step_4, pictures, tmp_path):
+        config = quick_config(pictures, tmp_path, max_train_steps=None, **LATEST)
+        assert (train(config).steps, steps_of(tmp_path), train(config).already_finished) == (5, 3, True)
+
+    def test_a_real_overfit_is_caught_and_not_published(self, tmp_path, hub, capsys):
+        data = np.kron(np.random.default_rng(0).integers(2, size=(3, 2, 2, 3)), np.full((1, 4, 4, 1), 255)).astype("u1")
+        train(quick_config(None, tmp_path / "run", max_train_steps=100, allow_copies=True), data)
+        assert "--allow_copies" in refusal(capsys, "push", tmp_path / "run", "--hub_model_id", "me/run")
+        assert not hub.files
+        cli("push", tmp_path / "run", "--hub_model_id", "me/run", "--allow_copies")
+        assert b"This model copies" in hub.files["me/run"]["README.md"] and "samples.png" not in hub.files["me/run"]
+        score = evaluate(tmp_path / "run", EvaluationConfig(metrics="copies", num_images=16), data)["copies"]
+        assert score["value"] > 0.5 and score["is_copying"]
+
+    def test_a_grid_is_redrawn_where_it_holds_a_copy(self, pipe):
+        grid = SampleGrid(pipe, 4, 2)
+        first = grid.samples.clone()
+        assert grid.image_without(lambda x: (x == first[2]).flatten(1).all(1))
+        assert [torch.equal(*pair) for pair in zip(grid.samples, first)] == [True, True, False, True]
+        assert grid.image_without(lambda x: torch.ones(len(x), dtype=torch.bool)) is None
+
+
+@pytest.mark.parametrize(
+    ("pictures", "device", "steps"), [(100, "cpu", 10_000), (20, "cpu", 2500), (1000, "cuda", 15_625)]
+)
+def test_the_default_length_follows_the_data(pictures, device, steps):
+    situation = recipes.Situation("tiny", 32, 1024, pictures, "v_prediction", False, False, 1, torch.device(device))
+    config = quick_config("photos", "run", train_batch_size=None)
+    assert recipes.default_recipe(config, situation).max_train_steps == steps
+
+
+def test_a_run_tells_how_it_is_going_in_plain_lines(tmp_path, capsys, monkeypatch):
+    from support import quick_flags, write_pictures
+
+    monkeypatch.setattr("ddpm_hf.training.callbacks.progress.TIMED_SECONDS", 0.01)
+    monkeypatch.setattr("ddpm_hf.runtime.progress.LINE_SECONDS", 0.01)
+    data = write_pictures(tmp_path / "data", 100)
+    cli("train", *quick_flags(data, tmp_path / "a", max_train_steps=12, checkpointing_steps=6))
+    text = capsys.readouterr().err
+    for told in ("Disk: the run needs", "Step 0: held-out loss", "to go", "Training: ", "checkpoint-6", "new preview"):
+        assert told in text
+    assert "is not copying" in text and "\r" not in text and "\x1b" not in text
+    assert json.loads((tmp_path / "a/log.jsonl").read_text().splitlines()[0]).keys() == {"step", "held_out_loss"}
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    assert cli("figure", "loss", tmp_path / "a", tmp_path / "b", "--output", tmp_path / "loss.png")["files"]

@@ -1,0 +1,123 @@
+"""Latent models: pictures in, pictures out."""
+
+import re
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import assert_identical, cli, quick_config, refusal, seeded, whole_state, write_pictures
+
+from ddpm_hf import InputError, load_pipeline, push, train
+from ddpm_hf.data import latents
+from ddpm_hf.models import autoencoder
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    for seed, name in enumerate(("cat", "dog")):
+        write_pictures(folder / name, 6, (16, 16), seed=seed)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def latent_run(photos, small_autoencoder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("latent") / "run"
+    train(quick_config(photos, folder, autoencoder=small_autoencoder, checkpointing_steps=3))
+    return folder
+
+
+@pytest.fixture
+def in_fp32(monkeypatch):
+    monkeypatch.setattr(autoencoder, "bf16_or_fp32", lambda device: torch.float32)
+
+
+def test_stock_diffusers_makes_the_same_pictures_from_a_folder_and_a_repository(latent_run, hub, in_fp32):
+    for location in (latent_run, latent_run / "checkpoint-6", push(latent_run, "me/latent")):
+        stock = diffusers.DiffusionPipeline.from_pretrained(location)
+        theirs = stock(2, seeded(), num_inference_steps=5, output_type="np").images
+        assert type(stock).__name__ == "LDMPipeline" and theirs.shape == (2, 16, 16, 3)
+    pipe = load_pipeline("me/latent")
+    stock.scheduler = pipe.scheduler = diffusers.DDIMScheduler.from_config(stock.scheduler.config)
+    ddim = pipe(2, seeded(), 5, "np", precision="fp32").images
+    np.testing.assert_allclose(ddim, stock(2, seeded(), num_inference_steps=5, output_type="np").images, atol=2e-3)
+    card = hub.files["me/latent"]["README.md"].decode()
+    assert "16x16 colour pictures" in card and re.search(r"\| Autoencoder \| a local .* its licence is mit", card)
+    assert not any(b"/tmp" in content for name, content in hub.files["me/latent"].items() if name.endswith(".json"))
+
+
+def test_latents_have_the_spread_of_pixels_and_are_encoded_once(latent_run, photos, tmp_path, monkeypatch):
+    pipe = load_pipeline(latent_run)
+    x = torch.tensor(np.stack([Image.open(path) for path in photos.glob("*/*")])).permute(0, 3, 1, 2) / 127.5 - 1
+    assert float(pipe.encode(x).square().mean().sqrt()) == pytest.approx(0.5, abs=0.02)
+    monkeypatch.setattr(autoencoder, "encode", None)
+    train(quick_config(photos, tmp_path, resume_from_checkpoint=latent_run / "checkpoint-3"))
+    assert_identical(whole_state(tmp_path, 6), whole_state(latent_run, 6))
+
+
+def test_encoding_goes_on_where_it_stopped(photos, tmp_path, monkeypatch):
+    from support import read
+
+    monkeypatch.setattr(latents, "PIXELS_AT_ONCE", 5 * 256)
+    monkeypatch.setattr(latents, "SAVING_SECONDS", -1)
+    pictures, counts = read(train_data_dir=photos), []
+
+    def encode(x):
+        counts.append(len(x))
+        if len(counts) == 4:
+            raise KeyboardInterrupt
+        return x[:, :2, ::2, :2]
+
+    with pytest.raises(KeyboardInterrupt):
+        latents.encode_once(pictures, encode, "slices", (2, 8, 2), True, tmp_path)
+    cached = latents.encode_once(pictures, encode, "slices", (2, 8, 2), True, tmp_path)
+    assert counts == [5, 5, 5, 5, 5, 5, 2, 2]
+    indices = np.array([11, 0, 6])
+    expected = torch.where(
+        torch.tensor([True, False, True]).view(3, 1, 1, 1), (x := pictures.batch(indices)).flip(3), x
+    )
+    torch.testing.assert_close(
+        cached.batch(indices, np.array([True, False, True])), encode(expected), atol=1e-3, rtol=0
+    )
+
+
+def test_every_job_works_on_pictures(latent_run, photos, small_dino, tmp_path, capsys):
+    pipe, original = load_pipeline(latent_run), Image.open(photos / "cat/000.png")
+    mask = np.tri(16, k=-9).astype(bool)
+    repainted = np.asarray(pipe(1, seeded(), 3, image=original, mask_image=mask).images[0])
+    assert np.array_equal((repainted != np.asarray(original)).any(2), mask)
+    assert pipe.interpolate(original, original, num_frames=2, num_inference_steps=2).size == (4 * 66 + 2, 68)
+    cli("tune", latent_run, "--output_dir", tmp_path / "tuned", "--step_counts=4", "--num_images=8")
+    cli("sample", tmp_path / "tuned", "--num_images=1", "--num_inference_steps=4", "--output_dir", tmp_path / "out")
+    assert Image.open(tmp_path / "out/000000.png").size == (16, 16)
+    scores = cli("evaluate", latent_run, photos, "--dinov2_model", small_dino, "--num_inference_steps=2")
+    assert list(scores) == ["fd_dinov2", "copies"]
+    assert "no bpd" in refusal(capsys, "evaluate", latent_run, photos, "--metrics=bpd")
+
+
+def test_fine_tuning_keeps_the_autoencoder_and_may_add_classes(latent_run, photos, tmp_path, monkeypatch):
+    options = {"model": None, "pretrained_model_name_or_path": latent_run, "class_conditional": True}
+    train(quick_config(photos, tmp_path, random_flip=True, **options))
+    base, tuned = load_pipeline(latent_run), load_pipeline(tmp_path)
+    assert tuned.vqvae.config.scaling_factor == base.vqvae.config.scaling_factor and tuned.class_names == ["cat", "dog"]
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (tmp_path / "README.md").read_text(), re.S)[1], {})
+    assert Image.open("sample.png").size == (16, 16)
+    train(quick_config(photos, tmp_path, max_train_steps=1, overwrite_output_dir=True))
+    assert not (tmp_path / "vqvae").exists()
+
+
+def test_what_cannot_work_is_named(latent_run, finished_run, photos, small_autoencoder, tmp_path):
+    latent = {"autoencoder": small_autoencoder}
+    for options, cause in [
+        (latent | {"resolution": 20}, "multiple of 8"),
+        (latent | {"channels": 1}, "the model has 3"),
+        (latent | {"center_crop": False}, "center_crop"),
+        ({"autoencoder": finished_run / "unet"}, "not an AutoencoderKL"),
+        ({"latent": True, "model": None, "pretrained_model_name_or_path": finished_run}, "trained on pixels"),
+        ({"latent": False, "resume_from_checkpoint": latent_run / "checkpoint-3"}, "trained on latents"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            train(quick_config(photos, tmp_path / "run", **options))
