@@ -43,7 +43,7 @@ def test_flags_that_are_left_out_keep_the_runs_values(pictures, tmp_path):
 
 
 def test_every_flag_is_recorded_or_is_known_not_to_be():
-    places = {"train_data_dir", "dataset_name", "cache_dir", "output_dir", "hub_token", "device"}
+    places = {"train_data_dir", "dataset_name", "cache_dir", "output_dir", "hub_token", "device", "condition_dir"}
     actions = {"overwrite_output_dir", "resume_from_checkpoint", "push_to_hub", "hub_overwrite", "allow_pickle"}
     in_the_model = {"resolution", "channels", "model", "model_config_name_or_path", "pretrained_model_name_or_path"}
     in_the_model |= {

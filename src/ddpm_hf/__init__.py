@@ -9,6 +9,7 @@ __all__ = [
     "DDPMPipeline",
     "DDPMScheduler",
     "DataConfig",
+    "DistillConfig",
     "EvaluationConfig",
     "InputError",
     "RunError",
@@ -18,6 +19,7 @@ __all__ = [
     "TrainResult",
     "TrainState",
     "create_unet",
+    "distill",
     "evaluate",
     "load_pipeline",
     "push",
@@ -34,6 +36,8 @@ _HOMES = {
     "InputError": "errors",
     "TrainConfig": "training.config",
     "create_unet": "unet",
+    "distill": "training.tasks.distillation.setup",
+    "DistillConfig": "training.config",
     "evaluate": "evaluation.scores",
     "load_pipeline": "pipeline.loading",
     "push": "hub.upload",
@@ -60,10 +64,11 @@ if TYPE_CHECKING:
     from .pipeline.pipeline import DDPMPipeline
     from .scheduler import DDPMScheduler
     from .training.callbacks.base import TrainCallback
-    from .training.config import TrainConfig
+    from .training.config import DistillConfig, TrainConfig
     from .training.run import TrainResult
     from .training.state import TrainState
     from .training.tasks.denoising.setup import train
+    from .training.tasks.distillation.setup import distill
     from .unet import create_unet
 
 

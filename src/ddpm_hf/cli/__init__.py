@@ -16,10 +16,10 @@ from .. import __version__
 from ..errors import InputError, RunError, first_line, is_out_of_memory, speak_in_flags
 from ..runtime.allocator import keep_freed_memory
 from ..runtime.exits import forgiving_output
-from . import demo, evaluate, figure, inspect, push, sample, train, tune
+from . import demo, distill, evaluate, figure, inspect, push, sample, train, tune
 from .arguments import Parser, Report
 
-COMMANDS = (demo, inspect, train, sample, evaluate, tune, figure, push)
+COMMANDS = (demo, inspect, train, sample, evaluate, distill, tune, figure, push)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -91,7 +91,10 @@ def _lines(name: str, score: dict[str, Any]) -> list[str]:
     remarks = [f"{score['better']} is better"]
     if name == "bpd":
         remarks.append(f"rate {score['rate']:.3f} (of which L_T {score['prior']:.1e}) + decoder {score['decoder']:.3f}")
-        remarks += [] if score["held_out"] else ["the model may have trained on these pictures"]
+    if score.get("held_out") is False:
+        remarks.append("the model may have trained on these pictures")
+    if "baseline" in score:
+        remarks.append(f"the condition itself, resized, scores {score['baseline']:.5g}")
     if "floor" in score:
         remarks.append(f"as many real pictures score {score['floor']:.5g}, which is the best to expect")
     if name == "copies":

@@ -32,14 +32,15 @@ def run(args: argparse.Namespace) -> Report:
     from ..data.report import class_counts, class_sheet, describe
     from ..data.sources import open_source
     from ..images import grid, to_pil
-    from ..runs.pictures import PictureFolder
+    from ..runs.pictures import PictureFolder, numbered_stems
     from ..runtime.storage import cache_root
 
     source = open_source(config)
+    stems = numbered_stems(min(config.num_images, len(source)))
     with PictureFolder(config.output_dir) if config.output_dir else nullcontext() as folder:
         if folder:
             folder.protect(source.files())
-            folder.check_room(min(config.num_images, len(source)), config.overwrite_output_dir)
+            folder.check_room(stems, config.overwrite_output_dir)
         pictures = prepare(source, config, choose_size(source, config), config.channels)
         chosen, columns = class_sheet(pictures)
         cells = [
@@ -49,7 +50,9 @@ def run(args: argparse.Namespace) -> Report:
         if folder:
             shown = np.arange(min(config.num_images, len(pictures)))
             batches = (to_pil(pictures.batch(shown[start : start + 64])) for start in shown[::64])
-            sheet = folder.write_all(batches, lambda first: grid(cells if source.class_names else first, columns))
+            sheet = folder.write_all(
+                stems, batches, lambda first: grid(cells if source.class_names else first, columns)
+            )
         else:
             sheet = cache_root(config.cache_dir) / f"inspect-{pictures.digest[:8]}.png"
             grid(cells, columns).save(sheet)

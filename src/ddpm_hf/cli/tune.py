@@ -15,6 +15,7 @@ class TuneOptions(ModelOptions):
     overwrite_output_dir: bool = option(False, "replace the model that is there")
     step_counts: list[int] | None = option(None, "step counts to fit for (default: 4 5 6 8 10 12 15 20)", within=(1,))
     num_images: int | None = option(None, "trajectories: half to fit, half to check (default: 64)", within=(4,))
+    condition_image: str | Path | None = option(None, "for a paired model: a folder of typical conditions")
     seed: int = option(0, "fixes their noise", within=(0,))
 
 
@@ -27,18 +28,22 @@ def run(args: argparse.Namespace) -> Report:
     options = read_config(args, TuneOptions)
     if options.output_dir is None:
         raise InputError("name a folder for the tuned copy with --output_dir")
+    from ..data.pairs import condition_files
     from ..hub.export import export_copy
     from ..hub.origin import Origin
     from ..pipeline.loading import load_resolved, resolve_model
     from ..runs.model_folder import ModelFolder
     from ..runtime.processes import start_processes
+    from ..samplers.tuning import USUAL_PICTURES
 
     with ModelFolder(options.output_dir) as folder:
         location = resolve_model(args.model)
         is_same_model = folder.check_takes_copy_of(Path(location), options.overwrite_output_dir)
         pipeline = load_resolved(location, None, start_processes(options).device, options.allow_pickle)
         origin = Origin.of(location)
-        fits = pipeline.tune(options.step_counts, options.num_images, options.seed)
+        paths = list(condition_files(options.condition_image).values()) if options.condition_image else []
+        conditions = paths[: options.num_images or USUAL_PICTURES] or None
+        fits = pipeline.tune(options.step_counts, options.num_images, options.seed, condition_image=conditions)
         export_copy(pipeline, origin, folder, is_same_model)
     errors = {count: {"before": fit.error_before, "after": fit.error} for count, fit in fits.items()}
     lines = [

@@ -180,26 +180,28 @@ def _cached(source: Source, stamp: str, layout: _Layout, config: DataConfig) -> 
     root = cache_root(config.cache_dir) / "pictures"
     ranges = [(kind, float(low), float(high)) for kind, (low, high) in (layout.ranges or {}).items()]
     key = f"{CACHE_VERSION} {source.location} {replace(layout, ranges=None)} {ranges}"
-    folder = root / xxhash.xxh3_64_hexdigest(os.fsencode(key))
+    name = xxhash.xxh3_64_hexdigest(os.fsencode(key))
+    folder = root / f"{name}-{stamp}"  # never replaced in place, since Windows refuses that while it is mapped
     root.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        if (opened := _open(folder, stamp, layout)) is None:
+    with FileLock(root / f"{name}.lock"):
+        if (opened := _open(folder, layout)) is None:
+            for outdated in root.glob(f"*{name}*/"):
+                shutil.rmtree(outdated, ignore_errors=True)
             with new_cache_folder(folder) as staging:
                 index = _decode_all(source, layout, staging, config)
-                (staging / "index.json").write_text(json.dumps(index | {"stamp": stamp}))
-            opened = _open(folder, stamp, layout)
+                (staging / "index.json").write_text(json.dumps(index))
+            opened = _open(folder, layout)
     if opened is None:
         raise InputError(f"the picture cache in {folder} cannot be read back; choose another {flag('cache_dir')}")
     return opened
 
 
-def _open(folder: Path, stamp: str, layout: _Layout) -> _Cached | None:
+def _open(folder: Path, layout: _Layout) -> _Cached | None:
     with suppress(OSError, ValueError, EOFError):
         index = json.loads((folder / "index.json").read_text())
         extents, hashes = np.load(folder / "extents.npy"), np.load(folder / "hashes.npy")
         rows = np.memmap(folder / "pixels.bin", layout.row_type, "r", shape=len(extents))
-        if index["stamp"] == stamp:
-            return _Cached(index, rows, extents, hashes)
+        return _Cached(index, rows, extents, hashes)
     return None
 
 

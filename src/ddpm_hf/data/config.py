@@ -23,6 +23,8 @@ class DataConfig(Options):
     split: str | None = option(None, "the split to read (default: train, or the only one)")
     image_column: str | None = option(None, "the column of pictures, if there are several")
     label_column: str | None = option(None, "the column of classes, if there are several")
+    condition_dir: str | Path | None = option(None, "a folder with each picture's condition, under the same name")
+    condition_column: str | None = option(None, "the column with each picture's condition")
     resolution: str | int | tuple[int, int] | None = option(
         None, "SIDE or HEIGHTxWIDTH (default: the pictures' own size up to 256, otherwise 64, or 128 on latents)"
     )
@@ -42,6 +44,12 @@ class DataConfig(Options):
         super().__post_init__()
         if self.dataset_name is not None and self.train_data_dir is not None:
             raise InputError(f"{flag('train_data_dir')} has no effect beside {flag('dataset_name')}; give one of them")
+        if self.condition_dir and self.condition_column:
+            raise InputError(
+                f"{flag('condition_dir')} and {flag('condition_column')} each name the conditions; give one"
+            )
+        if self.skip_damaged and (self.condition_dir or self.condition_column):
+            raise InputError(f"{flag('skip_damaged', True)} cannot keep pairs together; remove damaged pairs yourself")
         self.given_range  # noqa: B018
         for side in self.size or ():
             check_range(flag("resolution"), side, 1, MAX_RESOLUTION, whole=True)

@@ -9,7 +9,7 @@ from functools import partial
 from numbers import Integral
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -25,7 +25,7 @@ from ..runtime.storage import cache_root
 from .config import DataConfig
 from .metadata import as_label, pick_column, pick_labels, sort_labels
 from .rows import Row, Source, number_labels
-from .tables import UNDECODED, read_table
+from .tables import UNDECODED, condition_rows, read_table
 
 NAME = "the given dataset"
 
@@ -142,18 +142,29 @@ def _examples(dataset: Any) -> Iterable[Any]:
     return dataset
 
 
-def _split_example(example: Any, image_column: str | None) -> tuple[Any, dict[str, Any]]:
-    """The picture, and the single values beside it, any of which may be its class."""
+def _split_example(example: Any, config: DataConfig) -> tuple[list[Any], dict[str, Any]]:
+    """The picture and any condition, and the single values beside them, any of which may be its class."""
     if isinstance(example, tuple):
-        example = {"image": example[0], "label": example[1] if len(example) > 1 else None}
-        image_column = "image"
+        return [example[0]], _single_values({"label": example[1]} if len(example) > 1 else {})
     if not isinstance(example, Mapping):
-        return example, {}
-    candidates = [name for name, value in example.items() if _is_picture(value)]
-    column = pick_column(example, "image", image_column, candidates)
-    values = {name: value.item() if getattr(value, "ndim", None) == 0 else value for name, value in example.items()}
-    others = {name: value for name, value in values.items() if name != column and isinstance(value, str | Integral)}
-    return example[column], others
+        return [example], {}
+    candidates = [name for name, value in example.items() if _is_picture(value) and name != config.condition_column]
+    columns = [pick_column(example, "image", config.image_column, candidates)]
+    if config.condition_column:
+        columns.append(pick_column(example, "condition", config.condition_column, []))
+    others = {name: value for name, value in example.items() if name not in columns}
+    return [example[column] for column in columns], _single_values(others)
+
+
+def _single_values(columns: dict[str, Any]) -> dict[str, Any]:
+    values = {name: value.item() if getattr(value, "ndim", None) == 0 else value for name, value in columns.items()}
+    return {name: value for name, value in values.items() if isinstance(value, str | Integral)}
+
+
+class _Spooled(NamedTuple):
+    rows: _SpooledRows
+    conditions: _SpooledRows | None
+    records: list[dict[str, Any]]
 
 
 class GivenData:
@@ -161,32 +172,37 @@ class GivenData:
 
     def __init__(self, dataset: Any) -> None:
         self.splits = dict(dataset) if isinstance(dataset, Mapping) else {"train": dataset}
-        self._read: dict[str, tuple[_SpooledRows, list[dict[str, Any]]]] = {}
+        self._read: dict[str, _Spooled] = {}
 
     def open(self, split: str, config: DataConfig, needs_labels: bool) -> Source:
         dataset = self.splits[split]
         rows: Any
+        conditions: Any
         if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
             rows, labels, names = read_table(dataset, [], config, needs_labels, {})
+            conditions = condition_rows(dataset, [], config)
         else:
             if split not in self._read:
                 self._read[split] = _spool(dataset, config)
-            rows, records = self._read[split]
+            rows, conditions, records = self._read[split]
             labels, names = _classes(dataset, records, config.label_column, needs_labels)
-        return Source(NAME, f"given:{rows.identity()}", split, rows, labels, names)
+        return Source(NAME, f"given:{rows.identity()}", split, rows, labels, names, condition_rows=conditions)
 
 
-def _spool(dataset: Any, config: DataConfig) -> tuple[_SpooledRows, list[dict[str, Any]]]:
+def _spool(dataset: Any, config: DataConfig) -> _Spooled:
     spool = _Spool(cache_root(config.cache_dir))
-    rows, records = [], []
+    rows: tuple[list[Row], list[Row]] = [], []
+    records = []
     for number, example in enumerate(progress_bar("Reading", None, iterable=_examples(dataset), unit=" pictures")):
-        picture, record = _split_example(example, config.image_column)
+        pictures, record = _split_example(example, config)
         try:
-            rows.append(Row(f"item {number}", spool.add(picture)))
-        except (InputError, ValueError, FileNotFoundError) as error:
+            for side, picture in zip(rows, pictures):
+                side.append(Row(f"item {number}", spool.add(picture)))
+        except (ValueError, FileNotFoundError) as error:
             raise InputError(f"cannot read item {number} of the dataset: {error}") from error
         records.append(record)
-    return _SpooledRows(rows, spool.digest.hexdigest()), records
+    targets, conditions = (_SpooledRows(side, spool.digest.hexdigest()) for side in rows)
+    return _Spooled(targets, conditions or None, records)
 
 
 def _classes(

@@ -1,7 +1,6 @@
 """Pictures encoded once into a memory-mapped file. Encoding that is interrupted goes on where it stopped."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -80,7 +79,6 @@ def _fill(path: Path, pictures: Pictures, encode: Callable[[Tensor], Tensor], wh
             progress.update(len(x))
             if start + len(x) == len(pictures) or time.monotonic() - saved_at > SAVING_SECONDS:
                 file.flush()
-                os.fsync(file.fileno())
+                sync(path)
                 counter.write_text(str(start + len(x)))
-                sync(counter)
                 saved_at = time.monotonic()

@@ -23,6 +23,8 @@ def class_counts(source: Source, pictures: Pictures) -> dict[str, int]:
 def describe(source: Source, pictures: Pictures, every_class: bool = False) -> list[str]:
     shape = f"{pictures.size[0]}x{pictures.size[1]} {KINDS[pictures.channels]}"
     lines = [f"Data: {len(pictures):,} pictures from {source.name} ({source.split}), as {shape}"]
+    if source.conditions:
+        lines.append("Each is paired with a condition")
     if ranges := describe_ranges(pictures.ranges):
         lines.append(f"Values from black to white: {ranges}; {flag('value_range')} sets another range")
     if duplicates := len(pictures) - len(pictures.distinct):
@@ -36,7 +38,7 @@ def describe(source: Source, pictures: Pictures, every_class: bool = False) -> l
     for title, items in groups.items():
         if items:
             lines.append(
-                f"{title} ({len(items)}): {', '.join(items) if every_class and title == 'Classes' else _some(items)}"
+                f"{title} ({len(items)}): {', '.join(items) if every_class and title == 'Classes' else some(items)}"
             )
     return lines
 
@@ -55,5 +57,5 @@ def class_sheet(pictures: Pictures) -> tuple[np.ndarray, int | None]:
     ), columns
 
 
-def _some(items: Sequence[str]) -> str:
+def some(items: Sequence[str]) -> str:
     return ", ".join(items[:MAX_LISTED]) + (", ..." if len(items) > MAX_LISTED else "")

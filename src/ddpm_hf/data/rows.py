@@ -89,6 +89,7 @@ class Source:
     open_held_out: "Callable[[], Source] | None" = None
     passed_over: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    condition_rows: Rows | None = None  # each row's paired picture
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -98,6 +99,12 @@ class Source:
         """A validation or test split. It is downloaded only when this is asked for."""
         source = self.open_held_out() if self.open_held_out else None
         return source if source and len(source) else None
+
+    @property
+    def conditions(self) -> "Source | None":
+        if self.condition_rows is None:
+            return None
+        return replace(self, rows=self.condition_rows, condition_rows=None, location=f"{self.location}:conditions")
 
     @cached_property
     def _sizes(self) -> list[tuple[int, int]]:
@@ -138,7 +145,9 @@ class Source:
 
     def _select(self, picked: np.ndarray, name: str) -> "Source":
         rows = self.rows.select(picked)
-        return replace(self, rows=rows, labels=self.labels[picked], location=f"{self.location}:{name}")
+        conditions = self.condition_rows and self.condition_rows.select(picked)
+        location = f"{self.location}:{name}"
+        return replace(self, rows=rows, condition_rows=conditions, labels=self.labels[picked], location=location)
 
     def files(self) -> Iterable[str]:
         return self.rows.files()

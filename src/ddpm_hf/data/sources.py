@@ -15,6 +15,7 @@ from .config import DataConfig
 from .files import Found, Item, find_pictures
 from .folders import METADATA_FILES, kind_of_file, shared_depth
 from .labelling import label_items
+from .pairs import ConditionFolder
 from .places import Place, find_place
 from .rows import FileRows, Source, number_labels
 from .splits import Splits, choose_configuration, choose_splits, declared_splits, split_by_folder, split_by_name
@@ -56,6 +57,10 @@ def open_source(
     source = openers[split]()
     if not len(source):
         raise InputError(f"the split {split} of {source.name} is empty")
+    if config.condition_dir and not source.conditions:
+        raise InputError(f"{flag('condition_dir')} pairs files by name; for a table, use {flag('condition_column')}")
+    if config.condition_column and not source.conditions:
+        raise InputError(f"{flag('condition_column')} needs a table; for files, use {flag('condition_dir')}")
     if need_labels and not source.class_names:
         raise InputError(f"{source.name} has no classes: they come from a label column or one folder for each")
     notes = [f"the data has the splits {', '.join(openers)}; reading {split}"] * (len(openers) > 1)
@@ -181,7 +186,13 @@ class _Opener:
         notes: list[str] = []
         items, labels, names = label_items(items, found, depth, self.config, self.needs_labels, notes)
         rows = FileRows([item.row for item in items], [item.path for item in items])
-        return replace(self._source(split, rows, number_labels(labels, names), names), notes=notes)
+        conditions = None
+        if self.config.condition_dir:
+            folder = ConditionFolder(self.config.condition_dir, self.cache)
+            conditions = folder.partners(items)
+            notes += folder.notes(found.items)
+        source = self._source(split, rows, number_labels(labels, names), names)
+        return replace(source, notes=notes, condition_rows=conditions)
 
     def _of_tables(self, split: str, names: list[str], class_names: dict[str, list[str]]) -> Source:
         from .tables import load_files
@@ -194,9 +205,10 @@ class _Opener:
         return self._of_table(split, load_files(paths, self.cache), paths, class_names)
 
     def _of_table(self, split: str, table: Any, paths: list[str], class_names: dict[str, list[str]]) -> Source:
-        from .tables import read_table
+        from .tables import condition_rows, read_table
 
-        return self._source(split, *read_table(table, paths, self.config, self.needs_labels, class_names))
+        source = self._source(split, *read_table(table, paths, self.config, self.needs_labels, class_names))
+        return replace(source, condition_rows=condition_rows(table, paths, self.config))
 
     def _source(self, split: str, rows: Any, labels: Any, class_names: list[str]) -> Source:
         place, config = self.place, self.config

@@ -1,6 +1,7 @@
 """The endless, shuffled order of training pictures. Any position in it can be reached directly."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,12 @@ from ..images import from_pixels
 from ..runtime.devices import send
 from ..runtime.seeds import Purpose, addressed_seed
 from .training_set import TrainingSet
+
+
+class Drawn(NamedTuple):
+    x0: Tensor  # pictures in [-1, 1], or their latents, on the device
+    labels: Tensor  # on the host
+    conditions: Tensor | None = None  # cropped and mirrored as `x0` is
 
 
 @lru_cache(maxsize=2)
@@ -25,6 +32,7 @@ class PictureStream:
     def __init__(self, data: TrainingSet, seed: int, flip: bool, device: torch.device) -> None:
         self.pictures = pictures = data.pictures
         self.latents = data.latents
+        self.conditions = data.conditions
         self.indices = data.indices
         self.seed = seed
         self.flip = flip
@@ -34,31 +42,36 @@ class PictureStream:
         if device.type == "cuda" and is_plain and pictures.rows.nbytes < torch.cuda.mem_get_info(device)[0] / 8:
             self.resident = pictures.pixels(np.arange(len(pictures))).to(device)
 
-    def batch(self, position: int, size: int) -> tuple[Tensor, Tensor]:
-        """Pictures in [-1, 1], or their latents, on the device, and their labels on the host."""
+    def batch(self, position: int, size: int) -> Drawn:
         count = len(self.indices)
         draws = np.stack([_epoch(self.seed, at // count, count)[at % count] for at in range(position, position + size)])
         return self._fetch(draws)
 
-    def peers(self, number: int, size: int) -> tuple[Tensor, Tensor]:
+    def peers(self, number: int, size: int) -> Drawn:
         """Like `batch`, but independent draws with replacement, outside the order."""
         random = np.random.default_rng(addressed_seed(Purpose.PEERS, self.seed, number))
         return self._fetch(np.column_stack([random.integers(len(self.indices), size=size), random.random((size, 2))]))
 
-    def _fetch(self, draws: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _fetch(self, draws: np.ndarray) -> Drawn:
         indices = self.indices[draws[:, 0].astype(int)]
         labels = torch.from_numpy(self.pictures.labels[indices])
         is_mirrored = (draws[:, 1] < 0.5) & self.flip
         if self.latents:
-            return self._send(self.latents.batch(indices, is_mirrored)), labels
+            return Drawn(self._send(self.latents.batch(indices, is_mirrored)), labels)
         if self.resident is None:
             pixels = self._send(self.pictures.pixels(indices, draws[:, 2]))
         else:
             pixels = self.resident[self._send(torch.from_numpy(indices))]
-        x = from_pixels(pixels)
-        if self.flip:
-            x = torch.where(self._send(torch.from_numpy(is_mirrored)).view(-1, 1, 1, 1), x.flip(3), x)
-        return x, labels
+        x0 = self._mirrored(from_pixels(pixels), is_mirrored)
+        if not self.conditions:
+            return Drawn(x0, labels)
+        conditions = from_pixels(self._send(self.conditions.pixels(indices, draws[:, 2])))
+        return Drawn(x0, labels, self._mirrored(conditions, is_mirrored))
+
+    def _mirrored(self, x: Tensor, is_mirrored: np.ndarray) -> Tensor:
+        return (
+            torch.where(self._send(torch.from_numpy(is_mirrored)).view(-1, 1, 1, 1), x.flip(3), x) if self.flip else x
+        )
 
     def _send(self, tensor: Tensor) -> Tensor:
         return send(tensor, self.device)

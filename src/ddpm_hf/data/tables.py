@@ -99,14 +99,9 @@ def read_table(
 ) -> tuple[TableRows, np.ndarray, list[str]]:
     """The pictures, their labels and the classes' names. `declared` has the names that a dataset's card gives."""
     table, features = table.with_format(None), table.features
-    image_column = pick_column(features, "image", config.image_column, _image_columns(features))
-    rows = table.select_columns(image_column)
-    if _array_rank(features[image_column]) < 2:
-        try:
-            rows = rows.cast_column(image_column, UNDECODED)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise InputError(f"the column {image_column} does not hold pictures") from error
-    rows = rows if image_column == "image" else rows.rename_column(image_column, "image")
+    candidates = [name for name in _image_columns(features) if name != config.condition_column]
+    image_column = pick_column(features, "image", config.image_column, candidates)
+    rows = _rows_of(table, image_column, origins)
     named = declared | {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
     named = {name: names for name, names in named.items() if name in features}
     column, names = _find_classes(table, config.label_column, image_column, needed, named)
@@ -115,7 +110,24 @@ def read_table(
         labels = np.array([-1 if value is None else max(-1, value) for value in values], dtype=np.int64)
     else:
         labels = number_labels((None if value is None else str(value) for value in values), names)
-    return TableRows(rows, origins), labels, names
+    return rows, labels, names
+
+
+def condition_rows(table: datasets.Dataset, origins: list[str], config: DataConfig) -> TableRows | None:
+    if config.condition_column is None:
+        return None
+    column = pick_column(table.features, "condition", config.condition_column, [])
+    return _rows_of(table.with_format(None), column, origins)
+
+
+def _rows_of(table: datasets.Dataset, column: str, origins: list[str]) -> TableRows:
+    rows = table.select_columns(column)
+    if _array_rank(table.features[column]) < 2:
+        try:
+            rows = rows.cast_column(column, UNDECODED)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise InputError(f"the column {column} does not hold pictures") from error
+    return TableRows(rows if column == "image" else rows.rename_column(column, "image"), origins)
 
 
 def _array_rank(kind: Any) -> int:

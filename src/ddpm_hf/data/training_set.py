@@ -1,11 +1,12 @@
 """A run's pictures: those that it trains on, and those that it holds out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
 from ..images.ranges import Ranges
+from ..models.pairing import GIVEN, Pairing
 from .cache import Pictures, prepare
 from .config import DataConfig
 from .latents import Latents
@@ -25,6 +26,8 @@ class TrainingSet:
     held_out_indices: np.ndarray
     latents: Latents | None = None  # of `pictures`, for a latent model
     held_out_latents: Latents | None = None
+    conditions: Pictures | None = None  # paired with `pictures`, unless they are made from them
+    held_out_conditions: Pictures | None = None
 
     def samples(self, indices: np.ndarray) -> Tensor:
         """What is diffused, (B, C, H, W) on the host."""
@@ -32,6 +35,31 @@ class TrainingSet:
 
     def held_out_samples(self, indices: np.ndarray) -> Tensor:
         return (self.held_out_latents or self.held_out).batch(indices)
+
+    def conditions_of(self, pairing: Pairing, indices: np.ndarray, held_out: bool = False) -> Tensor:
+        """(B, C, H, W) on the host, at the size that the pipeline takes them."""
+        given = self.held_out_conditions if held_out else self.conditions
+        targets = self.held_out if held_out else self.pictures
+        return given.batch(indices) if given else pairing.derive(targets.batch(indices))
+
+
+def read_conditions(
+    source: Source, config: DataConfig, size: tuple[int, int], known: Pairing | None
+) -> Pictures | None:
+    """Any that `source` has, at its pictures' `size`. `known` is the pairing of the model that they are for."""
+    if source.conditions is None:
+        return None
+    channels, ranges = (known.channels, known.ranges) if known else (None, None)
+    return prepare(source.conditions, replace(config, value_range=None), size, channels, ranges)
+
+
+def with_conditions(data: TrainingSet, config: DataConfig, known: Pairing | None) -> TrainingSet:
+    conditions = read_conditions(data.source, config, data.pictures.size, known)
+    if conditions is None or data.source.held_out is None:
+        return replace(data, conditions=conditions, held_out_conditions=conditions)
+    alike = Pairing(GIVEN, conditions.channels, False, conditions.ranges)
+    held_out = read_conditions(data.source.held_out.spread(MAX_HELD_OUT), config, data.pictures.size, alike)
+    return replace(data, conditions=conditions, held_out_conditions=held_out)
 
 
 def withheld_indices(pictures: Pictures) -> np.ndarray:

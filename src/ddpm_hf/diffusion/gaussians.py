@@ -8,6 +8,13 @@ from torch import Tensor
 HALF_BIN = 1 / 255
 
 
+def log_ndtr(x: Tensor) -> Tensor:
+    """log Φ. MPS has no kernel for it, and other accelerators are not known to."""
+    if x.device.type in ("cpu", "cuda"):
+        return torch.special.log_ndtr(x)
+    return torch.special.log_ndtr(x.cpu()).to(x.device)
+
+
 class Gaussian(NamedTuple):
     mean: Tensor
     log_variance: Tensor
@@ -28,8 +35,8 @@ class Gaussian(NamedTuple):
         high = (x + HALF_BIN - self.mean) * inverse_std
         # Mirror every bin into the left tail, where log Φ keeps its precision.
         centre, half_width = -(low + high).abs() / 2, HALF_BIN * inverse_std
-        near = torch.special.log_ndtr(centre + half_width)
-        far = torch.special.log_ndtr(centre - half_width)
+        near = log_ndtr(centre + half_width)
+        far = log_ndtr(centre - half_width)
         inner = near + torch.log(-torch.expm1((far - near).clamp(max=-1e-12)))
-        darkest, brightest = torch.special.log_ndtr(high), torch.special.log_ndtr(-low)
+        darkest, brightest = log_ndtr(high), log_ndtr(-low)
         return torch.where(x < HALF_BIN - 1, darkest, torch.where(x > 1 - HALF_BIN, brightest, inner))

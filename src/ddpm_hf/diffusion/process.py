@@ -84,6 +84,9 @@ class Diffusion:
         alpha_bar = self.alpha_bar(t)
         return alpha_bar / (1 - alpha_bar)
 
+    def unshifted_snr(self, t: Timestep) -> Tensor:
+        return self.snr(t)
+
     def beta(self, t: Timestep, t_prev: Timestep) -> Tensor:
         """The variance of q(x_t | x_prev); β_t when the steps are neighbours."""
         return 1 - self.alpha_bar(t) / self.alpha_bar(t_prev)
@@ -146,6 +149,10 @@ class Diffusion:
         """The weights of x_0 and of x_t in a deterministic step (Song et al. 2021, eq. 12 with σ = 0)."""
         (signal, noise), (next_signal, next_noise) = self.scales(t), self.scales(t_prev)
         return next_signal - signal * next_noise / noise, next_noise / noise
+
+    def ddim_step(self, x0: Tensor, x_t: Tensor, t: Timestep, t_prev: Timestep) -> Tensor:
+        of_x0, of_x_t = self.ddim_weights(t, t_prev)
+        return mix(of_x0, x0, of_x_t, x_t)
 
     def output_weights(self, t: Timestep) -> tuple[Tensor, Tensor]:
         """(a, b) such that the ideal network output is a x_0 + b x_t."""

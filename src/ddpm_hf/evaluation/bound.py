@@ -30,7 +30,7 @@ def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, see
     conditional = bool(pipeline.class_names) and no_class(pipeline.unet) is None
     source = scoring.open(need_labels=conditional, prefer=("test", *HELD_OUT_SPLITS, "train"))
     is_unseen = source.split in HELD_OUT_SPLITS
-    withheld = _withheld(scoring, pipeline, source) if seeks_unseen and not is_unseen else None
+    withheld = trained_pictures(scoring, pipeline, source) if seeks_unseen and not is_unseen else None
     pictures = withheld or scoring.read(source.head(count), pipeline)
     indices = withheld_indices(pictures) if withheld else np.arange(len(pictures))
     indices = indices[np.unique(np.linspace(0, len(indices) - 1, count).astype(int))]
@@ -49,7 +49,7 @@ def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, see
     return {"value": bound.pop("bpd"), **bound, **about, **describe_data(source, pictures)}
 
 
-def _withheld(scoring: Scoring, pipeline: DDPMPipeline, source: Source) -> Pictures | None:
+def trained_pictures(scoring: Scoring, pipeline: DDPMPipeline, source: Source) -> Pictures | None:
     """All the pictures, if they are the very ones from which the model's run held some out."""
     digest = (read_note(pipeline.unet, "training") or {}).get("data_digest")
     pictures = scoring.read(source, pipeline) if digest else None

@@ -9,9 +9,10 @@ from ..runtime.options import ModelOptions, SamplingOptions, option
 
 INCEPTION_METRICS = ("fid", "is", "kid")
 DINO_METRICS = ("fd_dinov2", "kid_dinov2", "precision", "recall", "nearest")
-METRICS = ("bpd", "copies", *INCEPTION_METRICS, *DINO_METRICS)
+PAIRED_METRICS = ("psnr", "fd_dinov2")
+METRICS = ("bpd", "copies", "psnr", *INCEPTION_METRICS, *DINO_METRICS)
 SUMMARY = ("bpd", "fd_dinov2", "copies")
-HIGHER_IS_BETTER = ("is", "precision", "recall", "nearest")
+HIGHER_IS_BETTER = ("psnr", "is", "precision", "recall", "nearest")
 SMALL_DINO = "facebook/dinov2-small"
 PUBLISHED_DINO = "facebook/dinov2-large"
 

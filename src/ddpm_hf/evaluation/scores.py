@@ -17,10 +17,12 @@ from ..runtime.exits import Extras
 from ..runtime.processes import start_processes
 from . import quality, summary
 from .bound import score_bound
-from .config import HIGHER_IS_BETTER, EvaluationConfig
+from .config import HIGHER_IS_BETTER, SUMMARY, EvaluationConfig
+from .pairs import score_pairs
 from .samples import Scoring, describe_data, of_folder, of_model
 from .statistics import NEIGHBOURS
 
+METRIC_ORDER = ("psnr", *SUMMARY)
 Scores = dict[str, dict[str, Any]]
 
 
@@ -44,14 +46,18 @@ def evaluate(
         pipeline = open_model(model, config, config.cache_dir)
         pipeline.set_progress_bar_config(disable=True)
     scoring = Scoring(config, processes, given_data(dataset))
-    scores = (
-        _summary(scoring, pipeline, str(model)) if config.metrics is None else _asked(scoring, pipeline, str(model))
-    )
+    if pipeline and pipeline.pairing:
+        scores = score_pairs(scoring, pipeline, pipeline.pairing)
+    elif "psnr" in config.names or config.condition_dir or config.condition_column:
+        raise InputError("psnr and conditions need a model that was trained on paired pictures")
+    else:
+        scores = (_summary if config.metrics is None else _asked)(scoring, pipeline, str(model))
     for name, score in scores.items():
         if not math.isfinite(score["value"]):
             raise RunError(f"{name} is not finite: try {flag('precision', 'fp32')}, and check the weights")
         score["better"] = "higher" if name in HIGHER_IS_BETTER else "lower"
-    return {name: scores[name] for name in config.names if name in scores}
+    order = config.names if config.metrics else METRIC_ORDER
+    return {name: scores[name] for name in order if name in scores}
 
 
 def _asked(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str) -> Scores:

@@ -12,7 +12,8 @@ REFERENCE_PICTURES = 384
 SAMPLES_PER_BOUND_PICTURE = 4
 # What two CPU cores take. The count follows from these and not from a clock, so that scores repeat.
 SAMPLING_SECONDS = 25
-SECONDS_PER_PARAMETER_AND_PIXEL = 20 * 4e-13  # over a sample's 20 steps
+USUAL_STEPS = 20
+SECONDS_PER_PARAMETER_AND_PIXEL = USUAL_STEPS * 4e-13
 SECONDS_PER_DECODED_PIXEL = 1e-5
 
 
@@ -27,6 +28,7 @@ def _affordable(pipeline: DDPMPipeline | None) -> int:
     if pipeline is None or pipeline.execution_device.type != "cpu":
         return MOST_SAMPLES
     seconds = SECONDS_PER_PARAMETER_AND_PIXEL * pipeline.unet.num_parameters() * math.prod(pipeline.sample_shape[1:])
+    seconds *= (pipeline.student_steps or USUAL_STEPS) / USUAL_STEPS
     if pipeline.is_latent:
         seconds += SECONDS_PER_DECODED_PIXEL * math.prod(pipeline.picture_shape[1:])
     return max(LEAST_SAMPLES, min(MOST_SAMPLES, 2 ** round(math.log2(SAMPLING_SECONDS / seconds))))

@@ -6,7 +6,6 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.resources import files
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -16,8 +15,10 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from ..images.ranges import describe_ranges
+from ..images.reading import MODES
 from ..models.classes import has_positions
 from ..models.notes import KEY
+from ..models.pairing import Pairing
 from ..runs.names import SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG, WEIGHTS
 from ..unet import as_pair
 from .card_text import CardText
@@ -26,8 +27,10 @@ logger = logging.getLogger(__name__)
 
 TASK = "unconditional-image-generation"
 UNTITLED = "Diffusion model"
+SNIPPET_STEPS = 20
 COLOURS = {1: "grey", 3: "colour", 4: "colour and alpha"}
-_PREDICTS_MEAN, _IS_CONDITIONAL = "it predicts the posterior mean", "it is class-conditional"
+_PREDICTS_MEAN = "it predicts the posterior mean"
+_IS_CONDITIONAL = "it is class-conditional"
 _SNIPPET = re.compile(r'(?m)^(pipe = \w+\.from_pretrained\()"([\w./-]+)"\)')
 LICENCE_KEYS = ("license", "license_name", "license_link")
 
@@ -77,9 +80,17 @@ class SavedModel:
 
 
 def render_card(
-    model: SavedModel, repo_id: str | None = None, title: str | None = None, before_loop: bool = False
+    model: SavedModel,
+    repo_id: str | None = None,
+    title: str | None = None,
+    before_loop: bool = False,
+    whole_chain: bool = False,
 ) -> CardText:
-    """`before_loop` gives a conditional model's card as it was before it had a loop for stock diffusers."""
+    """The last two arguments give a card as earlier releases wrote it, so that its owner's edits can be told apart.
+
+    With `before_loop` a conditional model has no loop for stock diffusers. With `whole_chain` a snippet takes all
+    T steps.
+    """
     training = model.training
     classes = [str(name) for name in model.note("class_names") or range(model.unet.get("num_class_embeds") or 0)]
     metadata = {
@@ -90,23 +101,14 @@ def render_card(
         "pipeline_tag": TASK,
         "tags": ["diffusers", "ddpm", "ddpm-hf"],
     }
-    autoencoder = model.note("autoencoder") or {}
-    channels, *size = autoencoder.get("picture_shape") or (
-        model.unet.get("in_channels", 3),
-        *as_pair(model.unet.get("sample_size")),
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ddpm_hf", "hub"), trim_blocks=True, keep_trailing_newline=True
     )
-    height, width = (side if isinstance(side, int) else 0 for side in size)
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": as_text, "number": _as_number}
-    body = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8")).render(
+    body = environment.get_template("card.md.jinja").render(
         title=title or (repo_id or UNTITLED).rpartition("/")[2],
         repo_id=repo_id or ".",
-        height=height,
-        width=width,
         value_range=describe_ranges((model.note("pictures") or {}).get("ranges", {})),
-        colours=COLOURS.get(channels, f"{channels}-channel"),
-        autoencoder=autoencoder,
-        sample_size=[side if isinstance(side, int) else 0 for side in as_pair(model.unet.get("sample_size"))],
         has_samples=model.has_samples,
         classes=classes,
         has_positions=before_loop or has_positions(classes),
@@ -115,12 +117,58 @@ def render_card(
         else before_loop and _IS_CONDITIONAL,
         parameters=model.parameters,
         scheduler=model.scheduler,
-        timesteps=int(model.scheduler.get("num_train_timesteps", 1000)),
+        **_pictures(model),
+        **_sampling(model, whole_chain),
         training=training,
         notices=str(training.get("base_notices") or "").splitlines(),
     )
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
     return CardText(header, "\n" + body)
+
+
+def _pictures(model: SavedModel) -> dict[str, Any]:
+    """What the model takes and makes. All that goes into the snippet is a whole number, or one of our own words."""
+    sample_size = [_whole(side) for side in as_pair(model.unet.get("sample_size"))]
+    autoencoder = model.note("autoencoder") or {}
+    shape = autoencoder.get("picture_shape") or (model.unet.get("in_channels", 3), *sample_size)
+    channels, height, width = map(_whole, shape)
+    pairing = None
+    if note := model.note("pairing"):
+        depth, rows, columns = map(_whole, Pairing(**note).shape((height, width)))
+        pairing = {"height": rows, "width": columns, "colours": COLOURS.get(depth), "mode": MODES.get(depth)}
+        channels -= depth
+    return {
+        "channels": channels,
+        "colours": COLOURS.get(channels, f"{channels}-channel"),
+        "height": height,
+        "width": width,
+        "sample_size": sample_size,
+        "autoencoder": autoencoder,
+        "pairing": pairing,
+    }
+
+
+def _sampling(model: SavedModel, whole_chain: bool) -> dict[str, Any]:
+    """How the snippet samples: in a student's own steps, or on DPM-Solver++ where that knows the schedule."""
+    scheduler, student = model.scheduler, model.note("student")
+    timesteps = int(scheduler.get("num_train_timesteps", 1000))
+    is_linear = scheduler.get("beta_schedule") in ("linear", "scaled_linear")
+    solves = (
+        is_linear
+        and timesteps > SNIPPET_STEPS
+        and not (student or whole_chain or scheduler.get("rescale_betas_zero_snr"))
+    )
+    return {
+        "student": student,
+        "timesteps": timesteps,
+        "solves": solves,
+        "steps": _whole(student.get("steps")) if student else SNIPPET_STEPS if solves else timesteps,
+        "learns_variance": str(scheduler.get("variance_type")).startswith("learned"),
+    }
+
+
+def _whole(value: object) -> int:
+    return value if isinstance(value, int) else 0
 
 
 def _on_one_line(value: Any) -> Any:
@@ -140,9 +188,9 @@ def as_generated(card: CardText, model: SavedModel) -> CardText | None:
     # Earlier releases, whose runs have no id, took the title from the folder.
     name = model.folder.resolve().name
     is_named_locally = "run" not in model.training and f"# {as_text(name)}" in card.body.split("\n")
-    generated = render_card(
-        model, address_of(card), name if is_named_locally else None, f"because {_IS_CONDITIONAL}." in card.body
-    )
+    before_loop = f"because {_IS_CONDITIONAL}." in card.body
+    whole_chain = "DPMSolverMultistepScheduler" not in card.body
+    generated = render_card(model, address_of(card), name if is_named_locally else None, before_loop, whole_chain)
     shared = set(card.body.split("\n")).intersection(generated.body.split("\n"))
     return generated if any(len(line.split()) > 5 for line in shared) else None
 

@@ -26,7 +26,7 @@ class SampleGrid:
         rows = min(len(pipeline.class_names), MAX_CLASS_ROWS)
         self.columns = max(MIN_CLASS_COLUMNS, count // rows) if rows else None
         labels = [ClassIndex(row) for row in range(rows) for _ in range(self.columns or 0)]
-        options = SamplingOptions(num_inference_steps=min(steps or PREVIEW_STEPS, len(pipeline.diffusion)))
+        options = SamplingOptions(num_inference_steps=min(steps or PREVIEW_STEPS, pipeline.num_train_timesteps))
         self.series = Series(pipeline, options, labels)
         self.samples = self.series.samples(range(len(labels) or count))
         self._image: Image.Image | None = None
@@ -58,5 +58,7 @@ def copying_of(pipeline: DDPMPipeline) -> dict:
 
 def is_safe_to_show(pipeline: DDPMPipeline) -> bool:
     """Whether samples may be published that cannot be checked against the training pictures."""
+    if pipeline.pairing:  # its samples would show the pictures that they were made from
+        return False
     copying = copying_of(pipeline)
     return not copying.get("is_copying") and not copying.get("share")

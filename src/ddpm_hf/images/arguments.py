@@ -16,7 +16,9 @@ from .reading import read_pixels
 Given = Source | Sequence[Source] | Tensor | np.ndarray
 
 
-def read_batch(sources: Given, shape: tuple[int, int, int], ranges: Ranges | None = None) -> Tensor:
+def read_batch(
+    sources: Given, shape: tuple[int, int, int], ranges: Ranges | None = None, name: str = "image"
+) -> Tensor:
     """Pictures for a model of `shape` (C, H, W), as (B, C, H, W) in [-1, 1]; float64, so they return exactly.
 
     Files and PIL images are read as training reads them, in the model's `ranges` or else their own.
@@ -26,10 +28,12 @@ def read_batch(sources: Given, shape: tuple[int, int, int], ranges: Ranges | Non
     if isinstance(sources, Tensor | np.ndarray):
         x = as_unit_batch(sources)
         if x.shape[1:] != shape:
-            raise InputError(f"image has shape {tuple(x.shape[1:])} (C, H, W), but the model takes {shape}")
+            raise InputError(f"{name} has shape {tuple(x.shape[1:])} (C, H, W), but the model takes {shape}")
         return x * 2 - 1
     if isinstance(sources, list | tuple):
-        return torch.cat([read_batch(source, shape, ranges) for source in sources])
+        if not sources:
+            raise InputError(f"{name} is an empty list")
+        return torch.cat([read_batch(source, shape, ranges, name) for source in sources])
     try:
         return _read_file(sources, shape, ranges or {}) * 2 - 1  # type: ignore[arg-type]
     except Exception as error:  # each decoder fails in its own way

@@ -13,10 +13,15 @@ class Conditioning(NamedTuple):
 
     labels: Tensor | None = None  # (B,): rows of the class embedding
     augmentation: Tensor | None = None  # (B, PARAMETERS): how a training picture was transformed
+    image: Tensor | None = None  # (B, C, H, W) in [-1, 1]: the picture that the target is paired with
 
     def take(self, rows: slice | Tensor) -> Self:
         """For some of the pictures."""
         return map_tensors(lambda field: field[rows], self)
+
+    def beside(self, x: Tensor) -> Tensor:
+        """The network's input: x_t, and any paired picture as more channels."""
+        return x if self.image is None else torch.cat([x, self.image], dim=1)
 
     def join(self, other: Self) -> Self:
         """For these pictures, and then `other`'s."""

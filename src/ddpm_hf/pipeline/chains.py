@@ -40,10 +40,11 @@ def starting_noise(pipe: "DDPMPipeline", count: int, noise: Noise, given: Tensor
 
 
 def step_count(pipe: "DDPMPipeline", asked: int | None) -> int:
-    total = pipe.scheduler.config.num_train_timesteps
-    count = total if asked is None else asked
-    check_range("num_inference_steps", count, 1, total, whole=True)
-    return count
+    """A student's further steps would change nothing, so they are not taken."""
+    total, own = pipe.num_train_timesteps, pipe.student_steps
+    if asked is not None:
+        check_range("num_inference_steps", asked, own or 1, total, whole=True)
+    return own or asked or total
 
 
 def make_sampler(

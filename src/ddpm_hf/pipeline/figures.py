@@ -141,6 +141,9 @@ def bits_per_dim(
 
 
 def check_has_bound(pipe: "DDPMPipeline") -> None:
+    pipe.check_is_diffusion("give a likelihood")
+    if pipe.pairing:
+        raise InputError("a paired model has no bpd; its scores are psnr and fd_dinov2")
     if pipe.is_latent:
         raise InputError("a latent model has no bpd: its bound is on latents, and says nothing about pixels")
 

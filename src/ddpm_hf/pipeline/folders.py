@@ -8,15 +8,18 @@ from typing import Any
 
 from PIL import Image
 
+from ..data.pairs import condition_files
 from ..images import grid
 from ..models.classes import ClassIndex, find_classes
-from ..runs.pictures import PictureFolder
+from ..runs.pictures import PictureFolder, numbered_stems
 from ..runtime.names import same_spelling
 from ..runtime.progress import progress_bar
 from .config import SampleConfig
 from .loading import open_model
 from .pipeline import DDPMPipeline
 from .series import Series
+
+DEFAULT_COUNT = 16
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class SampleResult:
 
 
 def sample(model: str | os.PathLike | DDPMPipeline, config: SampleConfig | None = None) -> SampleResult:
-    """Write numbered pictures and their grid to `config.output_dir`, batch by batch.
+    """Write pictures and their grid to `config.output_dir`, numbered or named after their conditions.
 
     Args:
         model: A pipeline, or anything that `load_pipeline` opens.
@@ -40,21 +43,30 @@ def sample(model: str | os.PathLike | DDPMPipeline, config: SampleConfig | None 
     """
     config = config or SampleConfig()
     with PictureFolder(config.output_dir) as folder:
-        folder.protect([config.image, config.mask_image])
-        folder.check_room(config.num_images, config.overwrite_output_dir, labelled=bool(config.class_labels))
+        conditions = condition_files(config.condition_image) if config.condition_image else {}
+        count = config.num_images or len(conditions) or DEFAULT_COUNT
+        stems = _named_after(list(conditions), count) if conditions else numbered_stems(count)
+        folder.protect([config.image, config.mask_image, *conditions.values()])
+        folder.check_room(stems, config.overwrite_output_dir, labelled=bool(config.class_labels))
         pipeline = open_model(model, config)
         labels = _read_labels(pipeline, config.class_labels or [])
         editing = {name: getattr(config, name) for name in ("image", "strength", "mask_image", "resamples")}
-        series = Series(pipeline, config, labels, editing)
+        series = Series(pipeline, config, labels, list(conditions.values()) or None, editing)
         encoding = pipeline.encoding
 
         def make_grid(first: list[Any]) -> Image.Image:
             shown = [encoding.to_picture(values) for values in first] if encoding.is_deep else first
             return grid(shown, len(labels) if len(labels) > 1 else None)
 
-        batches = _with_progress(series, config.num_images, "data" if encoding.is_deep else "pil")
-        sheet = folder.write_all(batches, make_grid, [pipeline.class_names[label] for label in labels])
-    return SampleResult(config.num_images, folder.root, sheet, config.sampler, series.steps)
+        batches = _with_progress(series, count, "data" if encoding.is_deep else "pil")
+        sheet = folder.write_all(stems, batches, make_grid, [pipeline.class_names[label] for label in labels])
+    return SampleResult(count, folder.root, sheet, config.sampler, series.steps)
+
+
+def _named_after(stems: list[str], count: int) -> list[str]:
+    """Conditions are taken in turn, and later rounds are told apart by a number."""
+    rounds = (divmod(number, len(stems)) for number in range(count))
+    return [f"{stems[index]}-{turn + 1}" if turn else stems[index] for turn, index in rounds]
 
 
 def _read_labels(pipeline: DDPMPipeline, given: list[Any]) -> list[ClassIndex]:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import torch
 from diffusers import AutoencoderKL, UNet2DModel
 from diffusers.utils import logging as diffusers_logging
 from huggingface_hub import HfApi
 
 from ..errors import InputError, first_line, flag, is_out_of_memory
 from ..images.decoding import diagnose
+from ..models.execution import lay_out
 from ..models.notes import read_note
 from ..runs.checkpoints import check_whole
 from ..runs.model_folder import ModelFolder
@@ -101,7 +103,11 @@ def load_resolved(
     finally:
         if shows_bars:
             diffusers_logging.enable_progress_bar()
-    return pipeline.to(find_device(device))
+    device = find_device(device)
+    if device.type == "cpu":  # or the weights would stay mapped, and Windows would not let their files be replaced
+        for network in filter(None, (pipeline.unet, pipeline.vqvae)):
+            lay_out(network, torch.contiguous_format)
+    return pipeline.to(device)
 
 
 def _load(location: str, cache_dir: Any, allow_pickle: bool) -> DDPMPipeline:

@@ -16,15 +16,16 @@ from ..diffusion import Diffusion
 from ..errors import InputError, RunError, check_choice, check_range, flag
 from ..images import Encoding, Given, to_pil, to_unit
 from ..models import autoencoder
-from ..models.classes import as_list, class_names, label_rows, no_class
-from ..models.conditioning import Conditioning
-from ..models.execution import NetworkCache
+from ..models.classes import as_list, class_names
+from ..models.execution import Network, NetworkCache
+from ..models.notes import read_note
+from ..models.pairing import Pairing
 from ..runtime.choices import SAMPLERS
-from ..runtime.devices import compute_dtype, send
+from ..runtime.devices import compute_dtype
 from ..samplers import Denoiser, Sampler
 from ..scheduler import DDPMScheduler
 from ..unet import sample_shape
-from . import chains, figures, saving, tuning
+from . import chains, conditions, figures, saving, tuning
 from .chains import Generators
 from .editing import Edit
 
@@ -74,13 +75,14 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         strength: float | None = None,
         mask_image: Given | None = None,
         resamples: int = 4,
+        condition_image: Given | None = None,
     ) -> ImagePipelineOutput | tuple[Any]:
         """Sample pictures.
 
         Args:
             batch_size: How many. Left at 1, it follows whichever other argument holds several.
             generator: The source of noise, or one for each picture.
-            num_inference_steps: Default: all T.
+            num_inference_steps: Default: all T, or a distilled student's own.
             output_type: `pil`; `np`, (B, H, W, C) in [0, 1]; `pt`, (B, C, H, W) in [0, 1]; or `data`, as `np` but in
                 the training data's own type and range. A latent model also has `latent`, (B, *sample_shape).
             return_dict: If false, a tuple is returned.
@@ -96,6 +98,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
             strength: 0 keeps `image` and 1 ignores it. Default: 0.5, or 1 with a mask.
             mask_image: White where `image` is to be repainted.
             resamples: How often inpainting walks each stretch of the chain.
+            condition_image: For a paired model: one picture for all, or one for each, in the forms of `image`.
 
         Returns:
             An `ImagePipelineOutput`, whose `images` has the pictures.
@@ -110,9 +113,11 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         edit = Edit.read(self, image, mask_image, strength)
         name = self._sampler_name(sampler, steps, edit)
         edited = {"image": edit.pictures, "mask_image": edit.mask} if edit else {}
-        count = _batch_size(batch_size, **edited, class_labels=as_list(class_labels), latents=latents)
+        paired = conditions.read_conditions(self, condition_image)
+        given = {"class_labels": as_list(class_labels), "condition_image": paired, "latents": latents}
+        count = _batch_size(batch_size, **edited, **given)
         noise = chains.noise_source(self, generator, count)
-        denoiser = self.denoiser(count, precision, class_labels, guidance_scale)
+        denoiser = self.denoiser(count, precision, class_labels, guidance_scale, paired)
         x = chains.starting_noise(self, count, noise, latents)
         if edit and edit.strength == 0:
             x = edit.pictures.expand(count, -1, -1, -1)
@@ -122,7 +127,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
             chain = samplers.foreign(self.scheduler, steps, generator)
         else:
             share = edit.strength if edit else 1
-            start = math.ceil(share * self.scheduler.config.num_train_timesteps) - 1
+            start = math.ceil(share * self.num_train_timesteps) - 1
             inpaints = mask_image is not None
             chain = chains.make_sampler(self, name, math.ceil(share * steps), start, noise, denoiser, inpaints)
         if edit:
@@ -144,27 +149,30 @@ class DDPMPipeline(diffusers.DDPMPipeline):
     plot_loss = staticmethod(figures.plot_loss)
 
     def denoiser(
-        self, count: int, precision: str = "auto", class_labels: Any = None, guidance_scale: float = 1.0
+        self,
+        count: int,
+        precision: str = "auto",
+        class_labels: Any = None,
+        guidance_scale: float = 1.0,
+        condition_image: Given | None = None,
     ) -> Denoiser:
         """The network as a function of x_t and t, for `count` pictures. The other arguments are those of a call."""
-        check_range("guidance_scale", guidance_scale, 0)
+        conditioning = conditions.conditioning_for(self, count, class_labels, condition_image)
+        unguided = conditions.unguided(self, conditioning, class_labels is not None, guidance_scale)
+        return Denoiser(self.network(precision), conditioning, unguided, guidance_scale)
+
+    def network(self, precision: str = "auto") -> Network:
+        """The UNet on the fastest path at hand, as `network(x_t, t, conditioning)`."""
         device = self.execution_device
         dtype = compute_dtype(precision, device)
         if precision == "auto" and device.type != "cpu" and self.unet.dtype == torch.float16:
             dtype = torch.float16
-        network = self._networks.get(self.unet, dtype)
-        labels = label_rows(self.unet, class_labels, count)
-        conditioning = Conditioning(None if labels is None else send(labels, device))
-        if guidance_scale == 1:
-            return Denoiser(network, conditioning)
-        row = no_class(self.unet)
-        if class_labels is None or conditioning.labels is None or row is None:
-            raise InputError(
-                f"{flag('guidance_scale')} needs {flag('class_labels')}, and a model trained with "
-                f"{flag('class_conditional', True)} and a {flag('label_dropout')} above 0"
-            )
-        unguided = conditioning._replace(labels=torch.full_like(conditioning.labels, row))
-        return Denoiser(network, conditioning, unguided, guidance_scale)
+        return self._networks.get(self.unet, dtype)
+
+    def check_is_diffusion(self, action: str) -> None:
+        """Refuse `action` by name if this is a distilled student."""
+        if self.student_steps:
+            raise InputError(f"a distilled student cannot {action}; use its teacher for that")
 
     def encode(self, pictures: Tensor) -> Tensor:
         """(B, *picture_shape) in [-1, 1] to what is diffused, (B, *sample_shape), on the execution device."""
@@ -222,11 +230,27 @@ class DDPMPipeline(diffusers.DDPMPipeline):
     @property
     def has_bound(self) -> bool:
         """Whether `bits_per_dim` means anything for it."""
-        return not self.is_latent
+        return not (self.is_latent or self.student_steps or self.pairing)
+
+    @property
+    def student_steps(self) -> int | None:
+        """The steps of a distilled student; None for any other model."""
+        return (read_note(self.unet, "student") or {}).get("steps")
+
+    @property
+    def pairing(self) -> Pairing | None:
+        """What kind of `condition_image` a paired model takes; None for any other."""
+        return Pairing.of(self.unet)
+
+    @property
+    def num_train_timesteps(self) -> int:
+        """T."""
+        return self.scheduler.config.num_train_timesteps
 
     @property
     def ddpm_scheduler(self) -> DDPMScheduler:
         """Our scheduler, with the settings of whichever one is on the pipeline."""
+        self.check_is_diffusion("serve as a diffusion model")
         is_ours = isinstance(self.scheduler, DDPMScheduler)
         return self.scheduler if is_ours else DDPMScheduler.from_scheduler(self.scheduler)
 
@@ -270,9 +294,14 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         return getattr(self, "_progress_bar_config", {})
 
     def _sampler_name(self, asked: str | None, steps: int, edit: Edit | None) -> str | None:
-        """None stands for the other scheduler that the user put on the pipeline."""
+        """None stands for the pipeline's scheduler as it is: a student's, or another that the user put there."""
         if asked is not None:
             check_choice("sampler", asked, SAMPLERS)
+        if edit or asked == "ddpm":
+            self.check_is_diffusion("start from an image" if edit else "run the paper's chain")
+        if self.student_steps:
+            return None
+        if asked is not None:
             return asked
         if type(self.scheduler) in (DDPMScheduler, diffusers.DDPMScheduler):
             return "ddpm" if steps == len(self.scheduler) else "fast"

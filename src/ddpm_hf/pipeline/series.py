@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..images import to_unit
 from ..models.classes import label_rows
 from ..runtime.choices import SAMPLERS
 from ..runtime.options import SamplingOptions
 from ..runtime.seeds import Purpose, addressed_generator
+from .chains import step_count
 from .pipeline import DDPMPipeline
 
 # Pixels in a batch that keeps the device busy.
@@ -35,12 +37,14 @@ class Series:
     pipeline: DDPMPipeline
     options: SamplingOptions = field(default_factory=SamplingOptions)
     labels: Sequence[Any] = ()  # taken in turn: picture i has label i, modulo their number
+    conditions: Any = None  # likewise in turn: (N, C, H, W) in [-1, 1], or a list of what the pipeline reads
     arguments: dict[str, Any] = field(default_factory=dict)  # any others of the pipeline's
 
     @property
     def steps(self) -> int:
-        total = len(self.pipeline.diffusion)
-        return self.options.num_inference_steps or min(total, SAMPLERS[self.options.sampler].usual_steps or total)
+        total = self.pipeline.num_train_timesteps
+        usual = min(total, SAMPLERS[self.options.sampler].usual_steps or total)
+        return step_count(self.pipeline, self.options.num_inference_steps or usual)
 
     @property
     def batch_size(self) -> int:
@@ -80,5 +84,12 @@ class Series:
             precision=options.precision,
             class_labels=labels,
             guidance_scale=options.guidance_scale,
+            condition_image=self._conditions_for(numbers),
             **self.arguments,
         )[0]
+
+    def _conditions_for(self, numbers: list[int]) -> Any:
+        if self.conditions is None:
+            return None
+        chosen = [self.conditions[number % len(self.conditions)] for number in numbers]
+        return to_unit(torch.stack(chosen)) if isinstance(self.conditions, Tensor) else chosen

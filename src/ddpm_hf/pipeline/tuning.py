@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..errors import check_range
+from ..images import Given
 from ..models.classes import ClassIndex
 from ..models.notes import write_note
 from ..samplers import tuning
-from . import chains
+from . import chains, conditions
 
 if TYPE_CHECKING:
     from .pipeline import DDPMPipeline
@@ -22,6 +23,7 @@ def tune(
     num_images: int | None = None,
     seed: int = 0,
     precision: str = "auto",
+    condition_image: Given | None = None,
 ) -> dict[int, tuning.Fit]:
     """Fit `sampler="fast"` to this model. `save_pretrained` keeps the fits.
 
@@ -30,11 +32,13 @@ def tune(
         num_images: Trajectories, half to fit to and half to judge by (default: 64).
         seed: Fixes their noise.
         precision: As in a call of the pipeline.
+        condition_image: For a paired model: conditions like those that it will get, which are taken in turn.
 
     Returns:
         The fits that beat the default, by step count, each with its `error` and `error_before` in grey levels.
     """
-    total = len(pipe.diffusion)
+    pipe.check_is_diffusion("be tuned")
+    total = pipe.num_train_timesteps
     step_counts = step_counts or [count for count in tuning.USUAL_COUNTS if count <= total]
     num_images = num_images or tuning.USUAL_PICTURES
     check_range("num_images", num_images, 4, whole=True)
@@ -44,7 +48,9 @@ def tune(
     x = chains.starting_noise(pipe, num_images, noise)
     classes = len(pipe.class_names)
     labels = [ClassIndex(number % classes) for number in range(num_images)] if classes else None
-    denoiser = pipe.denoiser(num_images, precision, labels)
+    paired = conditions.read_conditions(pipe, condition_image)
+    paired = None if paired is None else paired[torch.arange(num_images) % len(paired)]
+    denoiser = pipe.denoiser(num_images, precision, labels, condition_image=paired)
     fits = tuning.tune(denoiser, pipe.diffusion, x, step_counts, pipe.progress_options.get("disable", False))
     plans = {str(count): fit.plan.to_json() for count, fit in fits.items()}
     record = {"signature": chains.fit_signature(pipe, denoiser), "plans": plans} if plans else None

@@ -5,9 +5,10 @@ import logging
 import os
 import shutil
 import threading
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -41,7 +42,6 @@ class OutputFolder:
         self._partial = self._home / f"{purpose}-partial"
         self._lock = FileLock(self._home / f"{purpose}-lock")
         self._aside: Path | None = None
-        self._numbers = itertools.count()
 
     @cached_property
     def file_list(self) -> FileList:
@@ -125,7 +125,7 @@ class OutputFolder:
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """An empty folder on the same file system, which is gone afterwards."""
-        staging = self._partial / str(next(self._numbers))
+        staging = self._partial / uuid.uuid4().hex[:8]
         staging.mkdir(parents=True)
         try:
             yield staging
@@ -159,7 +159,7 @@ class OutputFolder:
             self.file_list.add(entries, durable)
             for name in sorted(entries, key=lambda name: (name == INDEX, not name.endswith(".safetensors"))):
                 (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-                (staging / name).replace(self.root / name)
+                self._unless_mapped(name, partial((staging / name).replace, self.root / name))
                 self.file_list.settle(name)
             if durable:
                 sync(self.root)
@@ -175,6 +175,17 @@ class OutputFolder:
             self.file_list.add({f"{name}/{inner}": entry for inner, entry in entries.items()})
             staging.rename(self.root / name)
             sync(self.root)
+
+    def _unless_mapped(self, name: str, get_rid_of_it: Callable[[], object]) -> None:
+        """Windows neither replaces nor deletes a file that some program has mapped, but lets it be moved away."""
+        try:
+            get_rid_of_it()
+        except PermissionError:
+            if not self.exists(name):
+                raise
+            with self.staging() as doomed:
+                (self.root / name).rename(doomed / "file")
+                get_rid_of_it()
 
     def _seal(self, staging: Path, durable: bool) -> dict[str, Entry]:
         files = files_under(staging)
@@ -208,7 +219,7 @@ class OutputFolder:
                 if standing == "presumed":
                     presumed.append(name)
                 elif standing == "ours":
-                    (self.root / name).unlink()
+                    self._unless_mapped(name, partial((self.root / name).unlink, missing_ok=True))
                     self._forget(name)
             self._set_aside_together(presumed)
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from . import legacy
 from .file_list import FileList
-from .names import BOOKKEEPING, GRID, METADATA, PREVIEWS, RUN_MARKER, SAMPLES, SET_ASIDE_PREFIX
+from .names import BOOKKEEPING, GRID, PREVIEWS, RUN_MARKER, SAMPLES, SET_ASIDE_PREFIX
 
 
 def our_pictures(folder: Path, entries: Collection[str]) -> tuple[set[str], set[str]]:
-    """A folder's numbered samples with their metadata, and all our other pictures at or below it."""
+    """A folder's samples with their metadata, and all our other pictures at or below it."""
     samples, sheets = set[str](), set[str]()
     if BOOKKEEPING in entries:
         samples, sheets = _listed(folder, "pictures"), _listed(folder, "sheets") | _listed(folder, "model")
@@ -22,7 +22,7 @@ def our_pictures(folder: Path, entries: Collection[str]) -> tuple[set[str], set[
             path for start in ("", f"{SET_ASIDE_PREFIX}*/") for name in patterns for path in folder.glob(start + name)
         )
         sheets |= {path.relative_to(folder).as_posix() for path in found}
-    return {name for name in samples if name[0].isdigit() or name == METADATA}, sheets | samples & {GRID}
+    return samples - {GRID}, sheets | samples & {GRID}
 
 
 def _listed(folder: Path, purpose: str) -> set[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -16,23 +17,27 @@ from .names import GRID, METADATA
 from .output_folder import OutputFolder
 
 
-def _numbered(number: int, suffix: str = ".png") -> str:
-    return f"{number:06d}{suffix}"
+def numbered_stems(count: int) -> list[str]:
+    return [f"{number:06d}" for number in range(count)]
 
 
 class PictureFolder(OutputFolder):
-    """000000.png, 000001.png, ... with their grid, and their labels if they have any."""
+    """Pictures such as 000000.png, with their grid, and their labels if they have any."""
 
     def __init__(self, root: str | os.PathLike) -> None:
         super().__init__(root, "pictures")
 
-    def check_room(self, count: int, overwrite: bool, labelled: bool = False) -> None:
-        """Refuse, before the work is done, unless `count` pictures may be written."""
+    def check_room(self, stems: Sequence[str], overwrite: bool, labelled: bool = False) -> None:
+        """Refuse, before the work is done, unless pictures may be written under these names."""
         if not self.file_list.path.exists():
             self.file_list.adopt(legacy.picture_entries(self.root))
-        wanted = {_numbered(number, suffix) for number in range(count) for suffix in (".png", ".tif")}
+        names = Counter(f"{stem}.png".casefold() for stem in [*stems, Path(GRID).stem])
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise InputError(f"two pictures would both be written as {repeated[0]}; rename a condition")
+        wanted = {stem + suffix for stem in stems for suffix in (".png", ".tif")}
         wanted |= {GRID, METADATA} if labelled else {GRID}
-        self.check_free(sorted(wanted.intersection(os.listdir(self.root))))
+        present = set(os.listdir(self.root))
+        self.check_free(sorted(name for name in wanted if name.partition("/")[0] in present))
         if any(map(self.exists, self.listed())) and not overwrite:
             raise InputError(
                 f"{self.root} holds earlier pictures; choose another {flag('output_dir')} "
@@ -41,6 +46,7 @@ class PictureFolder(OutputFolder):
 
     def write_all(
         self,
+        stems: Sequence[str],
         batches: Iterable[Sequence[Any]],
         make_grid: Callable[[list[Any]], Image.Image],
         labels: Sequence[str] = (),
@@ -54,7 +60,7 @@ class PictureFolder(OutputFolder):
         with self.staging() as staging:
             for batch in batches:
                 for picture in batch:
-                    names.append(_save(picture, staging, len(names)))
+                    names.append(_save(picture, staging, stems[len(names)]))
                 first += list(batch[: GRID_PICTURES - len(first)])
                 if not earlier:
                     self.commit(staging, durable=False)
@@ -66,13 +72,15 @@ class PictureFolder(OutputFolder):
         return self.root / GRID
 
 
-def _save(picture: Any, folder: Path, number: int) -> str:
+def _save(picture: Any, folder: Path, stem: str) -> str:
     from ..images.encoding import save_values, suffix_for
 
+    if "/" in stem:
+        (folder / stem).parent.mkdir(parents=True, exist_ok=True)
     if isinstance(picture, Image.Image):
-        picture.save(folder / (name := _numbered(number)))
+        picture.save(folder / (name := f"{stem}.png"))
     else:
-        save_values(picture, folder / (name := _numbered(number, suffix_for(picture))))
+        save_values(picture, folder / (name := stem + suffix_for(picture)))
     return name
 
 

@@ -64,7 +64,7 @@ class RunFolder(ModelFolder):
             return checkpoint
         if not checkpoint and base and Path(base).exists() and self._is_replaced_by_a_run(Path(base)):
             raise InputError(
-                f"the pretrained model lies in {flag('output_dir')}, where it would be replaced; choose another"
+                f"the model to start from lies in {flag('output_dir')}, where it would be replaced; choose another"
             )
         self.check_free((*MODEL_FILES, SAMPLES, LOG, RUN_MARKER))
         if (self.exists(INDEX) or checkpoints(self.root)) and not overwrite:

@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     PEERS = 8
     CLASS_SAMPLE = 9
     AUGMENTATION = 10
+    TRAJECTORIES = 11
 
 
 def addressed_seed(purpose: Purpose, seed: int, *place: int) -> int:

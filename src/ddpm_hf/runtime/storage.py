@@ -1,5 +1,6 @@
 """Checksums, and the cache's writes, which a crash or a full disk cannot leave half done."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -10,6 +11,8 @@ from pathlib import Path
 import xxhash
 
 STAGING_PREFIX = ".ddpm-hf-partial-"
+# What network and FUSE file systems answer where they cannot sync, most often for a folder.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
 
 
 def cache_root(cache_dir: str | os.PathLike | None = None) -> Path:
@@ -36,6 +39,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..diffusion import Diffusion
-from ..diffusion.process import mix, per_picture
+from ..diffusion.process import per_picture
 from .loop import Sampler
 from .request import Noise, Request
 
@@ -42,9 +42,8 @@ def ddim(diffusion: Diffusion, timesteps: Sequence[int]) -> Sampler:
         t, t_prev = timesteps[index], following[index]
         prediction = diffusion.predict(output, x, t)
         clipped = diffusion.clip(prediction).x0
-        of_x0, of_x = diffusion.ddim_weights(t, t_prev)
         correction = per_picture(diffusion.scales(t_prev)[0], x) * (clipped - prediction.x0)
-        return clipped, mix(of_x0, prediction.x0, of_x, x) + correction
+        return clipped, diffusion.ddim_step(prediction.x0, x, t, t_prev) + correction
 
     return Sampler(timesteps, advance)
 

@@ -106,7 +106,10 @@ class TrainConfig(RunConfig, DataConfig):
         False, "learn the classes of the label column or the folder names", group="conditioning"
     )
     label_dropout: float | None = kept_option(
-        0.1, "share of pictures shown without their class, for guidance", within=(0, 1)
+        0.1, "share of pictures shown without their class or condition, for guidance", within=(0, 1)
+    )
+    condition_from: str | None = option(
+        None, "make each picture's condition from the picture itself", choices=("downscale2", "downscale4", "grey")
     )
 
     recipe: str | None = kept_option(
@@ -159,7 +162,22 @@ class TrainConfig(RunConfig, DataConfig):
         networks = ("model", "model_config_name_or_path", "pretrained_model_name_or_path")
         if len(given := [flag(name) for name in networks if getattr(self, name) is not None]) > 1:
             raise InputError(f"{' and '.join(given)} each choose the network; give one")
+        if self.condition_from and (self.condition_dir or self.condition_column):
+            raise InputError(f"{flag('condition_from')} makes the conditions, so no others can be named beside it")
         if self.autoencoder and self.latent is False:
             raise InputError(f"{flag('autoencoder')} has no effect with {flag('latent', False)}")
         if self.label_dropout == 1:
             raise InputError(f"{flag('label_dropout', 1)} would hide every class from the network; give less")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(RunConfig):
+    """The flags of `ddpm-hf distill`, under the same names. A field that is None is left to the run or its recipe."""
+
+    command: ClassVar[str] = "distill"
+
+    output_dir: str | Path = option("ddpm-student", "where the student, checkpoints and logs go", group="run")
+    num_inference_steps: int | None = kept_option(3, "the student's steps", within=(1, 8), group="student")
+    guidance_scale: float | None = kept_option(1.0, "the teacher's guidance, which the student bakes in", within=(0,))
+    condition_image: str | Path | None = option(None, "for a paired teacher: a folder of conditions to practise on")
+    cache_dir: str | Path | None = option_of(DataConfig, "cache_dir")

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from .config import TrainConfig
+from .config import RunConfig, TrainConfig
 
 CIFAR_PIXELS = 32 * 32
 LARGEST_FOR_CIFAR_NETWORK = 64 * 64
@@ -94,16 +95,14 @@ def _paper(config: TrainConfig, situation: Situation) -> Recipe:
 
 def _fast(config: TrainConfig, situation: Situation) -> Recipe:
     on_gpu = situation.device.type == "cuda"
-    most, least = (128, 8) if on_gpu else (16, 4)
     optimizer = config.optimizer or "muon"
-    rate = RATES[optimizer] * math.sqrt(32 / situation.width)
-    batch = max(least, min(most, 2 * most * CIFAR_PIXELS // situation.pixels))
+    batch = _batch_size(situation.pixels, on_gpu)
     steps = (50_000 if on_gpu else 10_000) // (5 if situation.fine_tunes else 1)
     step_size = (config.train_batch_size or batch) * situation.processes * (config.gradient_accumulation_steps or 1)
     steps_for_the_data = max(LEAST_STEPS, math.ceil(MOST_EPOCHS * situation.pictures / step_size))
     return Recipe(
         optimizer=optimizer,
-        learning_rate=float(f"{rate * FINE_TUNING_SHARES[optimizer] if situation.fine_tunes else rate:.2g}"),
+        learning_rate=_rate(optimizer, situation.width, situation.fine_tunes),
         lr_scheduler="inverse_sqrt",
         lr_warmup_steps=20,
         adam_beta2=0.95,
@@ -115,6 +114,35 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         max_train_steps=min(steps, steps_for_the_data),
         ema_exponent=FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
     )
+
+
+def distillation_recipe(
+    config: RunConfig, width: int, shape: tuple[int, int, int], device: torch.device
+) -> dict[str, Any]:
+    """The defaults of a distillation, under the names of its settings. `width` is the network's first."""
+    on_gpu = device.type == "cuda"
+    optimizer = config.optimizer or "muon"
+    return {
+        "optimizer": optimizer,
+        "learning_rate": _rate(optimizer, width, fine_tunes=True),
+        "lr_scheduler": "linear",
+        "lr_warmup_steps": 10,
+        "adam_beta2": 0.95,
+        "ema_max_decay": 0.9999,
+        "ema_exponent": EMA_EXPONENT,
+        "train_batch_size": _batch_size(shape[1] * shape[2], on_gpu),
+        "max_train_steps": 10_000 if on_gpu else 2000,
+    }
+
+
+def _rate(optimizer: str, width: int, fine_tunes: bool) -> float:
+    rate = RATES[optimizer] * math.sqrt(32 / width)
+    return float(f"{rate * FINE_TUNING_SHARES[optimizer] if fine_tunes else rate:.2g}")
+
+
+def _batch_size(pixels: int, on_gpu: bool) -> int:
+    most, least = (128, 8) if on_gpu else (16, 4)
+    return max(least, min(most, 2 * most * CIFAR_PIXELS // pixels))
 
 
 def _plain_loss(situation: Situation) -> str:

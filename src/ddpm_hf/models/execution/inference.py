@@ -49,6 +49,7 @@ class Network:
     @torch.no_grad()
     def __call__(self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
         """x: (B, C, H, W); t: one timestep, or (B,). The output is in float32."""
+        x = conditioning.beside(x)
         t = send(torch.as_tensor(t).reshape(-1), x.device)
         with exact_fp32(self.dtype):
             if not self.rewritten:

@@ -27,6 +27,10 @@ def _dropout(x: Tensor, rate: float) -> Tensor:
     return (x * kept.view(torch.uint8).to(x.dtype)).div_(1 - rate)
 
 
+def can_fold(module: Attention) -> bool:
+    return module.heads == 1 and module.to_q.in_features == module.to_q.out_features
+
+
 class SelfAttention:
     def __init__(self, module: Attention, mode: Mode) -> None:
         self.norm = Norm(module.group_norm, mode, silu=False)
@@ -36,7 +40,7 @@ class SelfAttention:
             for layer in (module.to_q, module.to_k, module.to_v, module.to_out[0])
         )
         wq, bq = wq * module.scale, bq * module.scale
-        self.folded = self.heads == 1 and wq.shape[0] == wq.shape[1]
+        self.folded = can_fold(module)
         if self.folded:
             # q·k is bilinear in the pixels (the key's bias cancels in the softmax), and softmax rows sum
             # to 1, so the pixels themselves serve as keys and values: two projections instead of four.

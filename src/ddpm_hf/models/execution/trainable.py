@@ -57,6 +57,7 @@ class TrainableUNet(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
         """x: (B, C, H, W); t: (B,), on x's device. The output is in float32."""
+        x = conditioning.beside(x)
         with torch.autocast(x.device.type, enabled=False):
             offset = None
             if self.augmentation is not None and conditioning.augmentation is not None:

@@ -29,9 +29,14 @@ def _what_is_kept() -> str:
 
 def host_copy(pipeline: DDPMPipeline) -> DDPMPipeline:
     """One that training does not change. Its weights never take room on the device."""
-    on_host = {id(parameter): _on_host(parameter) for parameter in pipeline.unet.parameters()}
-    trained = {"unet": copy.deepcopy(pipeline.unet, on_host), "scheduler": copy.deepcopy(pipeline.scheduler)}
-    return DDPMPipeline(**pipeline.components | trained)
+    parts = {"unet": _host_network(pipeline.unet), "scheduler": copy.deepcopy(pipeline.scheduler)}
+    if pipeline.vqvae is not None and pipeline.vqvae.device.type != "cpu":
+        parts["vqvae"] = _host_network(pipeline.vqvae)
+    return DDPMPipeline(**pipeline.components | parts)
+
+
+def _host_network(network: nn.Module) -> nn.Module:
+    return copy.deepcopy(network, {id(parameter): _on_host(parameter) for parameter in network.parameters()})
 
 
 def _on_host(parameter: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from ....models.autoencoder import reduction
 from ....models.classes import class_names, spare_row, with_classes, without_classes
 from ....models.execution.support import is_plain
 from ....models.notes import KEY, write_note
+from ....models.pairing import Pairing
 from ....pipeline.loading import load_pipeline
 from ....pipeline.pipeline import DDPMPipeline
 from ....runtime.choices import CHANNEL_COUNTS
@@ -25,6 +26,7 @@ from ....unet import MIN_LEVELS, as_pair, create_unet, initialise
 from ...config import TrainConfig
 from ...recipes import default_network, default_process
 from .latents import find_autoencoder
+from .pairs import check_request, pair
 from .unet_configs import check_unet_config
 
 PAPER_STEPS = 1000
@@ -52,12 +54,14 @@ class StartingPoint:
             _check_given(config, unet)
         if origin := checkpoint or config.pretrained_model_name_or_path:
             pipeline = load_pipeline(origin, config.cache_dir, "cpu", config.allow_pickle)
+            pipeline.check_is_diffusion("be fine-tuned as a diffusion model")
             described, name = dict(pipeline.unet.config), f"the model {origin}"
         elif unet is not None:
             described, weights = dict(unet.config), unet.state_dict()
         elif config.model_config_name_or_path:
             described, name = read_unet_config(config), f"the network config {config.model_config_name_or_path}"
         point = cls(pipeline, described, weights, find_autoencoder(config, pipeline))
+        check_request(config, point.pairing, point.autoencoder is not None, checkpoint is not None)
         if described is not None:
             check_unet_config(described, name)
         if point.channels not in (None, *CHANNEL_COUNTS):
@@ -74,7 +78,21 @@ class StartingPoint:
         """Of the pictures."""
         if self.autoencoder is not None:
             return self.autoencoder.config.in_channels
-        return self.unet_config.get("in_channels", 3) if self.unet_config else None
+        if not self.unet_config:
+            return None
+        return self.unet_config.get("in_channels", 3) - (
+            self.described_pairing.channels if self.described_pairing else 0
+        )
+
+    @property
+    def described_pairing(self) -> Pairing | None:
+        note = (self.unet_config or {}).get(KEY, {}).get("pairing")
+        return Pairing(**note) if note else None
+
+    @property
+    def pairing(self) -> Pairing | None:
+        """That of the weights which the run starts from."""
+        return self.described_pairing if self.pipeline or self.weights else None
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -145,15 +163,20 @@ def new_model(
         unet = without_classes(unet)
     elif class_names(unet):
         raise InputError(f"this network has a class embedding: add {flag('class_conditional')}")
-    return DDPMPipeline(unet, scheduler, point.autoencoder), network
+    return pair(DDPMPipeline(unet, scheduler, point.autoencoder), config, data), network
 
 
 def _custom_unet(point: StartingPoint, overrides: dict[str, Any], timesteps: int) -> UNet2DModel:
     """Another model gives its shape, and nothing of its history."""
     given = dict(point.unet_config or {})
-    names = given.pop(KEY, {}).get("class_names")
+    notes = given.pop(KEY, {})
+    if notes.get("student") and point.weights:
+        raise InputError("unet is a distilled student's, which cannot be fine-tuned as a diffusion model")
+    names = notes.get("class_names")
     if names and not point.weights:
         overrides = overrides | {"num_class_embeds": None}
+    if point.pairing:
+        overrides = overrides | {"in_channels": given["in_channels"]}
     if given.get("time_embedding_type") == "learned":
         overrides = overrides | {"num_train_timesteps": timesteps}
     unet = UNet2DModel.from_config(given, **overrides)
@@ -165,6 +188,8 @@ def _custom_unet(point: StartingPoint, overrides: dict[str, Any], timesteps: int
             raise InputError(f"unet's {name} has shape {found}, but this run needs {tuple(value.shape)}")
     unet.load_state_dict(point.weights)
     write_note(unet, "class_names", names)
+    if point.pairing:
+        point.pairing.record(unet)
     return unet
 
 

@@ -28,7 +28,8 @@ def check_same_task(earlier: dict[str, Any], has_own_loss: bool) -> None:
 def describe_data(data: TrainingSet, conditional: bool | None) -> dict[str, Any]:
     pictures = data.pictures
     labels = xxhash.xxh3_64_hexdigest(pictures.labels.tobytes()) if conditional else None
-    return {"pictures": len(pictures), "shape": list(pictures.shape), "content": pictures.digest, "labels": labels}
+    about = {"pictures": len(pictures), "shape": list(pictures.shape), "content": pictures.digest, "labels": labels}
+    return about | ({"conditions": data.conditions.digest} if data.conditions else {})
 
 
 def check_same_model(
@@ -65,7 +66,11 @@ def check_same_data(data: TrainingSet, pipeline: DDPMPipeline, before: dict[str,
         now["content"] = before["content"]
     if now != before:
         sizes = [f"{side['pictures']} pictures of {'x'.join(map(str, side['shape']))}" for side in (now, before)]
-        detail = f"{sizes[0]}, not {sizes[1]}" if sizes[0] != sizes[1] else "its pictures, labels or cropping differ"
+        detail = (
+            f"{sizes[0]}, not {sizes[1]}"
+            if sizes[0] != sizes[1]
+            else "its pictures, labels, conditions or cropping differ"
+        )
         raise InputError(
             f"cannot resume on other data ({detail}). To train this model on it, start a new {flag('output_dir')} "
             f"with {flag('pretrained_model_name_or_path')}"

@@ -22,6 +22,8 @@ class DenoisingSettings(RunSettings):
     augment: bool
     class_conditional: bool
     label_dropout: float
+    condition_column: str | None
+    condition_from: str | None
 
     recipe: str
     loss: str

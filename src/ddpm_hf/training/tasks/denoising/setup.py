@@ -12,7 +12,7 @@ from diffusers import UNet2DModel
 from ....data.cache import DEFAULT_SIDE, choose_size
 from ....data.report import describe
 from ....data.sources import given_data, open_source
-from ....data.training_set import TrainingSet, load_training_set
+from ....data.training_set import TrainingSet, load_training_set, with_conditions
 from ....errors import InputError, flag
 from ....hub.origin import Origin
 from ....images import Encoding
@@ -108,6 +108,7 @@ def _read_pictures(config: TrainConfig, dataset: Any, point: StartingPoint, know
     if is_fixed and config.channels not in (None, point.channels):
         raise InputError(f"{flag('channels')} is {config.channels}, but the model has {point.channels}")
     data = load_training_set(source, config, size, config.channels or point.channels, config.recipe != "paper", known)
+    data = with_conditions(data, config, point.pairing)
     for line in describe(source, data.pictures):
         logger.info("%s", line)
     return data

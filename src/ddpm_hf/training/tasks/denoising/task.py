@@ -18,9 +18,11 @@ from ....data.training_set import TrainingSet
 from ....errors import InputError
 from ....evaluation.copies import MAX_SIDE, CopyDetector, Copying
 from ....hub.grids import PREVIEW_STEPS, SampleGrid, copying_of
+from ....images import to_unit
 from ....models import augmentation
 from ....models.classes import ClassIndex, spare_row
 from ....models.conditioning import Conditioning
+from ....models.pairing import resized
 from ....objectives import Objective, stable_target
 from ....pipeline.pipeline import DDPMPipeline
 from ....pipeline.series import Series
@@ -32,6 +34,7 @@ from ....scheduler import DDPMScheduler
 from ...callbacks.base import TrainCallback
 from ...trainer import Trainer
 from ..base import Batch, NetworkCall, Task
+from . import pairs
 from .copy_guard import CopyGuard
 from .resuming import describe_data
 from .settings import DenoisingSettings
@@ -99,6 +102,7 @@ class DenoisingTask(Task):
         self.stream = PictureStream(data, settings.seed, settings.random_flip, device)
         self.objective = Objective(pipeline.diffusion, settings.loss)
         self.no_class = spare_row(pipeline.unet)
+        self.pairing = pipeline.pairing
         self._device_objective: Objective | None = None
         self._peers: tuple[int, Peers] | None = None
         self._seconds_per_evaluation = math.inf
@@ -112,12 +116,19 @@ class DenoisingTask(Task):
         size = settings.train_batch_size
         generator = addressed_generator(Purpose.TIMESTEPS, settings.seed, step)
         timesteps = self.objective.timesteps(settings.pictures_per_step, generator).view(size, settings.passes)
-        is_dropped = torch.rand(size, settings.passes, generator=generator) < settings.label_dropout
-        x0, labels = self.stream.batch(images_seen + slot * size, size)
-        conditioning = Conditioning(self.embedding_rows(labels.masked_fill(is_dropped[:, slot], -1)))
+        hides_label = torch.rand(size, settings.passes, generator=generator) < settings.label_dropout
+        hides_image = torch.rand(size, settings.passes, generator=generator) < settings.label_dropout
+        x0, labels, image = self.stream.batch(images_seen + slot * size, size)
+        conditioning = Conditioning(self.embedding_rows(labels.masked_fill(hides_label[:, slot], -1)))
         if settings.augment:
-            x0, parameters = self._augmented(x0, step, images_seen, slot)
+            parameters = self._augmentation(step, images_seen, slot)
+            x0 = augmentation.augment(x0, parameters)
+            image = None if image is None else augmentation.augment(image, parameters)
             conditioning = conditioning._replace(augmentation=send(parameters, self.device))
+        if self.pairing:
+            image = resized(self.pairing.derive(x0) if image is None else image, x0.shape[2:])
+            is_hidden = send(hides_image[:, slot], self.device).view(-1, 1, 1, 1)
+            conditioning = conditioning._replace(image=image.masked_fill(is_hidden, 0))
         examples = Examples(x0, timesteps[:, slot].contiguous(), torch.randn_like(x0), conditioning)
         return Batch(examples, self._current_peers(step))
 
@@ -150,7 +161,8 @@ class DenoisingTask(Task):
         return describe_data(self.data, self.settings.class_conditional)
 
     def input_files(self) -> Iterable[str | Path | None]:
-        return [*self.data.source.files(), *self.other_inputs]
+        conditions = self.data.source.conditions
+        return [*self.data.source.files(), *(conditions.files() if conditions else ()), *self.other_inputs]
 
     def callbacks(self, trainer: Trainer) -> list[TrainCallback]:
         self._guard = CopyGuard(self, trainer)
@@ -166,13 +178,16 @@ class DenoisingTask(Task):
         count = self.settings.eval_batch_size
         steps = self.settings.ddpm_num_inference_steps or PREVIEW_STEPS
         began = time.perf_counter()
-        self._grid = SampleGrid(self.pipeline, count, steps)
+        if self.pairing:
+            image = pairs.preview(self.pipeline, self.pairing, self.data, count, steps)
+        else:
+            self._grid = SampleGrid(self.pipeline, count, steps)
         self._seconds_per_evaluation = (time.perf_counter() - began) / (count * steps)
-        return self._grid.image()
+        return self._grid.image() if self._grid else image
 
     def card_grid(self, preview: Image.Image | None) -> Image.Image | None:
         pipeline, grid = self.exported(), self._grid
-        if copying_of(pipeline).get("is_copying"):
+        if self.pairing or copying_of(pipeline).get("is_copying"):
             return None
         if preview is None or grid is None or pipeline is not self.pipeline:
             grid = SampleGrid(pipeline, self.settings.eval_batch_size, self.settings.ddpm_num_inference_steps)
@@ -189,7 +204,8 @@ class DenoisingTask(Task):
         """Each class gets as many samples, since a small one is learnt by heart first."""
         labels = [ClassIndex(row) for row in range(len(self.pipeline.class_names))]
         options = SamplingOptions(num_inference_steps=min(COPY_CHECK_STEPS, len(self.pipeline.diffusion)))
-        return self.detector.measure(Series(self.pipeline, options, labels).samples(range(count)))
+        conditions = pairs.novel_conditions(self.pairing, self.data, count) if self.pairing else None
+        return self.detector.measure(Series(self.pipeline, options, labels, conditions).samples(range(count)))
 
     def refine(self, seconds: float) -> bool:
         """Fit the fast sampler, if that was asked for or is cheap."""
@@ -197,17 +213,20 @@ class DenoisingTask(Task):
         if not (self.settings.tune or (self.settings.tune is None and cost < TUNING_SHARE * seconds)):
             return False
         logger.info("Fitting the fast sampler, in about %.0f s", cost)
-        self.exported().tune()
+        indices = self.data.indices[: tuning.USUAL_PICTURES]
+        conditions = to_unit(self.data.conditions_of(self.pairing, indices)) if self.pairing else None
+        self.exported().tune(condition_image=conditions)
         return True
 
-    def _augmented(self, x0: Tensor, step: int, images_seen: int, slot: int) -> tuple[Tensor, Tensor]:
-        """The pictures, and the parameters that describe them. Dropout rises with the augmentation."""
+    def _augmentation(self, step: int, images_seen: int, slot: int) -> Tensor:
+        """The parameters for a pass. Dropout rises with them."""
         epochs = self.epochs(images_seen)
         if self.settings.has_default_dropout:
             self.network.set_dropout(max(self.pipeline.unet.config.dropout, augmentation.dropout_after(epochs)))
         generator = addressed_generator(Purpose.AUGMENTATION, self.settings.seed, step, slot)
-        parameters = augmentation.draw_parameters(len(x0), augmentation.chance_after(epochs), generator)
-        return augmentation.augment(x0, parameters), parameters
+        return augmentation.draw_parameters(
+            self.settings.train_batch_size, augmentation.chance_after(epochs), generator
+        )
 
     def _objective_for(self, t: Tensor) -> Objective:
         """The tables lie where the timesteps do: on the host, except in a CUDA graph."""
@@ -218,14 +237,19 @@ class DenoisingTask(Task):
         return self._device_objective
 
     def _current_peers(self, step: int) -> Peers | None:
-        # A learned variance must see the true spread of x_0.
-        if self.settings.loss != "balanced" or self.objective.diffusion.learns_variance or self.own_loss:
+        # A learned variance must see the true spread of x_0, and a paired picture has no peers that fit its condition.
+        if (
+            self.settings.loss != "balanced"
+            or self.objective.diffusion.learns_variance
+            or self.own_loss
+            or self.pairing
+        ):
             return None
         number = step // PEER_STEPS
         if self._peers is None or self._peers[0] != number:
             values = CPU_PEER_VALUES if self.device.type == "cpu" else DEVICE_PEER_VALUES
             count = max(1, min(MAX_PEERS, values // math.prod(self.pipeline.sample_shape)))
-            x0, labels = self.stream.peers(number, count)
+            x0, labels, _ = self.stream.peers(number, count)
             self._peers = number, Peers(x0, self.embedding_rows(labels))
         return self._peers[1]
 

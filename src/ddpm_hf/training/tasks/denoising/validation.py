@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ....models.classes import ClassIndex
 from ....models.conditioning import Conditioning
+from ....models.pairing import resized
 from ....objectives import error_ratio, output_error
 from ....pipeline.pipeline import DDPMPipeline
 from ....pipeline.series import usual_batch_size
@@ -28,7 +28,7 @@ def held_out_loss(task: "DenoisingTask", pipeline: DDPMPipeline) -> float:
     generator = addressed_generator(Purpose.HELD_OUT, 0)
     quantiles = (torch.randperm(len(indices), generator=generator) + 0.5) / len(indices)
     timesteps = (quantiles * len(diffusion)).long()
-    network = pipeline.denoiser(1, class_labels=ClassIndex(0) if pipeline.class_names else None).network
+    network = pipeline.network()
     errors = []
     size = usual_batch_size(pipeline)
     for start in range(0, len(indices), size):
@@ -36,6 +36,9 @@ def held_out_loss(task: "DenoisingTask", pipeline: DDPMPipeline) -> float:
         x0 = task.data.held_out_samples(chosen).to(task.device)
         noise = torch.stack([torch.randn(x0.shape[1:], generator=generator) for _ in chosen]).to(task.device)
         conditioning = Conditioning(task.embedding_rows(torch.from_numpy(pictures.labels[chosen])))
+        if task.pairing:
+            image = resized(task.data.conditions_of(task.pairing, chosen, held_out=True), x0.shape[2:])
+            conditioning = conditioning._replace(image=image.to(task.device))
         output = network(diffusion.q_sample(x0, t, noise), t, conditioning)
         errors.append(output_error(diffusion, output, x0, noise, t).cpu() * error_ratio(diffusion, t, "epsilon"))
     return float(torch.cat(errors).mean())

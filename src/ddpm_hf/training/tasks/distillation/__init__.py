@@ -1,0 +1,1 @@
+"""Teaching a student to make a teacher's pictures in a few steps."""
