@@ -34,8 +34,8 @@ def on_the_device(monkeypatch):
     monkeypatch.setattr(distillation.DistillationTask, "_solve", lambda *given: (solve(*given), waits.clear())[0])
     monkeypatch.setattr(augmentation, "FIRST_EPOCH", 0.1)
     monkeypatch.setattr(validation, "DRAWS", 4)
-    monkeypatch.setattr("ddpm_hf.training.tasks.denoising.task.COPY_CHECK_STEPS", 1)
-    monkeypatch.setattr("ddpm_hf.training.tasks.denoising.task.MAX_PEERS", 4)
+    monkeypatch.setattr(copy_guard, "SAMPLING_STEPS", 1)
+    monkeypatch.setattr("ddpm_hf.training.tasks.denoising.batches.MAX_PEERS", 4)
     monkeypatch.setattr(memory, "cap", float("inf"))
     with pretend_device.pretending():
         yield

@@ -119,16 +119,20 @@ class TestAugmentation:
 
         def watched(self, network, batch):
             is_augmented = batch.rows.conditioning.augmentation.any(1)
-            assert torch.equal(self._eligible(batch.rows.conditioning, batch.shared).any(1), ~is_augmented)
+            assert torch.equal(batch.shared.eligible(batch.rows.conditioning).any(1), ~is_augmented)
             seen.append((int(is_augmented.sum()), self.network.unet.mid_block.resnets[0].dropout.p))
             return loss(self, network, batch)
 
         monkeypatch.setattr(DenoisingTask, "loss", watched)
         for name, steps in (("whole", 44), ("run", 9), ("run", 44)):
             train(quick_config(pictures, tmp_path / name, max_train_steps=steps, **LATEST))
-        assert seen[:3] == [(0, 0)] * 3 and seen[-1][0] > 5 and seen[-1][1] == 0.1
+        assert seen[:3] == [(0, 0)] * 3 and seen[-1][0] > 4 and seen[-1][1] == 0.05
         assert_identical(whole_state(tmp_path / "run", 44), whole_state(tmp_path / "whole", 44))
         assert load_pipeline(tmp_path / "run").unet.config.dropout == 0
+
+    def test_pictures_that_are_seldom_seen_train_as_they_would_without_it(self, finished_run, pictures, tmp_path):
+        train(quick_config(pictures, tmp_path, augment=False))
+        assert (tmp_path / WEIGHTS).read_bytes() == (finished_run / WEIGHTS).read_bytes()
 
 
 class TestGuard:
@@ -139,10 +143,10 @@ class TestGuard:
         monkeypatch.setattr(copy_guard, "FIRST_EPOCH", 0.1)
 
         def measure(self, count):
-            is_copying = self._guard.trainer.state.step >= 4
+            is_copying = self.trainer.state.step >= 4
             return Copying(0.5 * is_copying, 0.0, count, is_copying)
 
-        monkeypatch.setattr(DenoisingTask, "measure_copying", measure)
+        monkeypatch.setattr(copy_guard.CopyGuard, "measure_copying", measure)
 
     def test_the_export_is_the_last_state_that_did_not_copy(self, copies_from_step_4, pictures, tmp_path, hub):
         for name, steps in (("whole", 8), ("run", 6), ("run", 8)):

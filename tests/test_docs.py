@@ -2,13 +2,12 @@ import pkgutil
 import re
 import runpy
 import shlex
+import shutil
 import sys
 
 import pytest
 from PIL import Image
-from support import ROOT, write_pictures
-
-from ddpm_hf.cli import build_parser
+from support import ROOT, cli, write_pictures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -23,19 +22,59 @@ def blocks(page, language):
 def test_python_snippets_run(page, pipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_pictures(tmp_path / "photos", 4, (32, 32))
-    pipe.save_pretrained("my-model")
-    exec("\n".join(blocks(page, "python")).replace("num_inference_steps=1000", "num_inference_steps=50"), {})
+    for name in ("my-model", "flowers", "student"):
+        pipe.save_pretrained(name)
+    exec("\n".join(blocks(page, "python")), {})
+
+
+def commands_of(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    lines = [re.sub(r"^accelerate launch.*-m ddpm_hf", "ddpm-hf", line) for line in lines]
+    lines = [re.sub(r"^accelerate launch.*examples/train.py", "ddpm-hf train", line) for line in lines]
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ddpm-hf ")]
+
+
+def shortened(words):
+    """The same command on a small scale. Of a flag that is given twice, the last counts."""
+    run = ["--max_train_steps=1", "--train_batch_size=2", "--eval_batch_size=1"]
+    network = [] if "--pretrained_model_name_or_path" in words else ["--model=tiny"]
+    more = {
+        "train": [*run, *network, "--resolution=8", "--ddpm_num_inference_steps=1"],
+        "distill": run,
+        "sample": ["--num_images=2", "--num_inference_steps=3"],
+        "evaluate": ["--num_images=4", "--num_inference_steps=3", "--dinov2_model=dino"],
+        "tune": ["--step_counts=4", "--num_images=4"],
+    }
+    # Inception's weights are not at hand.
+    return [word.replace("you/", "me/").replace("fid,is", "fd_dinov2") for word in words] + more.get(words[0], [])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
+def test_commands_run(page, finished_run, pictures, small_dino, small_autoencoder, hub, tmp_path, monkeypatch):
+    """In order, with small stand-ins for all that the page names and does not make."""
+    commands = commands_of(page)
+    made = {words[words.index("--output_dir") + 1] for words in commands if "--output_dir" in words}
+    stand_ins = dict.fromkeys(["photos", "flower_photos", "horses", "animals", "sketches", "small-photos"], pictures)
+    stand_ins |= dict.fromkeys(["uoft-cs/cifar10", "celeba-hq", "lsun-bedroom"], pictures)
+    stand_ins |= dict.fromkeys(["my-model", "cifar", "google/ddpm-cifar10-32"], finished_run)
+    stand_ins |= {"dino": small_dino, "stabilityai/sd-vae-ft-mse": small_autoencoder}
+    for name, folder in stand_ins.items():
+        if name not in made:
+            shutil.copytree(folder, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (8, 8), "red").save("photo.jpg")
+    Image.new("L", (8, 8), "white").save("mask.png")
+    for words in commands:
+        assert cli(*shortened(words))
 
 
 @each_page
-def test_commands_parse_and_links_lead_somewhere(page):
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        line = re.sub(r"^accelerate launch.*-m ddpm_hf", "ddpm-hf", line)
-        line = re.sub(r"^accelerate launch.*examples/train.py", "ddpm-hf train", line)
-        if line.startswith("ddpm-hf "):
-            assert build_parser().parse_args(shlex.split(line, comments=True)[1:]).run
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+def test_links_lead_somewhere(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (linked := page.parent / target if target else page).exists(), target
+        if heading:
+            titles = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], heading
 
 
 def test_each_equation_names_real_code():

@@ -97,12 +97,28 @@ def test_the_card_of_a_model_that_stock_cannot_sample_says_so_and_works(options,
     card = str(render_card(SavedModel.read(tmp_path)))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    exec(snippet_of(card), {})
+    exec(snippet_of(card), scope := {})
     if "classes" in options:
-        expected = pipe(generator=seeded(), class_labels=options["classes"][0], precision="fp32").images[0]
+        pipe.scheduler = scope["pipe"].scheduler
+        expected = pipe(1, seeded(), 20, class_labels=options["classes"][0], precision="fp32").images[0]
         assert "ddpm_hf" not in snippet_of(card)
         assert np.abs(np.asarray(Image.open("sample.png"), int) - expected).max() <= 1
     assert "cannot sample it" in card and (tmp_path / "sample.png").exists()
+
+
+@pytest.mark.parametrize("options", [{}, {"variance_type": "learned_range"}, {"beta_schedule": "sigmoid"}], ids=str)
+def test_the_cards_snippet_gives_a_finished_picture_in_twenty_stock_steps(options, tmp_path, monkeypatch):
+    pipe = make_pipeline(num_train_timesteps=100, beta_end=0.2, **options)
+    pipe.unet.conv_out.weight.data *= 0.2  # smooth, as a trained network is
+    pipe.save_pretrained(tmp_path)
+    snippet = snippet_of(str(render_card(SavedModel.read(tmp_path))))
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec(snippet, {})
+    is_solved = "beta_schedule" not in options
+    expected = pipe(1, seeded(), 100, sampler="fast" if is_solved else "ddpm", precision="fp32").images[0]
+    assert np.abs(np.asarray(Image.open("sample.png"), int) - expected).mean() < 3
+    assert ("20)" in snippet) == is_solved and "ddpm_hf" not in snippet
 
 
 def test_users_text_stays_text(tmp_path):

@@ -208,7 +208,7 @@ def test_a_hub_that_goes_away_during_the_run_gets_the_command_to_retry(hub, pict
 
 def test_a_released_conditional_card_gets_a_snippet_that_works(hub, tmp_path):
     make_pipeline(["1", "2"]).save_pretrained(tmp_path / "model")
-    earlier = str(render_card(SavedModel.read(tmp_path / "model"), before_loop=True))
+    earlier = str(render_card(SavedModel.read(tmp_path / "model"), before_loop=True, whole_chain=True))
     assert "class_labels=0" in earlier and "0 1, 1 2" in earlier
     (tmp_path / "model/README.md").write_text(earlier)
     push(tmp_path / "model", "me/model")

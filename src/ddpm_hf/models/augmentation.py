@@ -20,10 +20,10 @@ BRIGHTNESS_SPREAD = 0.2
 
 # Each transformation's chance grows with the logarithm of how often a picture has been seen.
 FIRST_EPOCH = 50
-CHANCE_PER_DOUBLING = 0.15
+CHANCE_PER_DOUBLING = 0.08
 MAX_CHANCE = 0.6
 # Dropout follows in steps, since each new rate must be recorded or compiled anew.
-DROPOUT_PER_DOUBLING = 0.025
+DROPOUT_PER_DOUBLING = 0.0125
 MAX_DROPOUT = 0.1
 
 

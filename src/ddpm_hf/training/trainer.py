@@ -1,5 +1,6 @@
 """The training loop, and the events that it sends to callbacks."""
 
+import logging
 import time
 
 import torch
@@ -13,6 +14,8 @@ from .interrupts import Interrupted, StopRequest, how_to_resume
 from .state import TrainState
 from .step import Stepper
 from .tasks.base import Task
+
+logger = logging.getLogger(__name__)
 
 # Enough for fp16's loss scale to halve its way down to one that works.
 MAX_BAD_STREAK = 20
@@ -42,7 +45,9 @@ class Trainer:
 
     def emit(self, hook: str) -> None:
         for callback in self.callbacks:
+            was_asked = self.state.should_stop
             getattr(callback, hook)(self.state)
+            self.state.should_stop = was_asked or bool(self.state.should_stop)  # one cannot take back another's request
 
     def log(self, values: dict[str, float]) -> None:
         self.state.logs = values
@@ -80,7 +85,7 @@ class Trainer:
         with StopRequest() as stop:
             try:
                 self.emit("on_train_begin")
-                signal_number = self._take_steps(stop)
+                self._take_steps(stop)
             except RunError:
                 raise  # the run cannot be saved, or its last steps are not worth it
             except BaseException:
@@ -88,15 +93,16 @@ class Trainer:
                 if state.step > first_step and self.stepper.is_between_steps:
                     with self.extras.attempt("save after the error"):
                         self.emit("on_stop")
+                        if self.processes.is_main:
+                            logger.warning("Saved at step %d; %s", state.step, how_to_resume())
                 raise
             self.emit("on_stop")
-            if signal_number:
-                self.processes.wait()  # a launcher kills the rest when the first process exits
+            # All wait for the save, since a launcher kills the rest when one process exits.
+            if signal_number := int(self.processes.largest(stop.signal_number)[0]):
                 raise Interrupted(f"stopped and saved at step {state.step}; {how_to_resume()}", signal_number)
         self.emit("on_train_end")
 
-    def _take_steps(self, stop: StopRequest) -> int:
-        """Returns the number of the signal that ended them, or 0."""
+    def _take_steps(self, stop: StopRequest) -> None:
         state = self.state
         clock_start = time.perf_counter() - state.seconds
         agreed_seconds = state.seconds
@@ -121,7 +127,6 @@ class Trainer:
             self._log_window()
         # A run that ends here must have taken a good step, or it might replace a model with nothing.
         self._check_streak(max(1, min(state.step, MAX_BAD_STREAK if state.progress < 1 else MAX_BAD_AT_THE_END)))
-        return signal_number
 
     def _agree(self, stop: StopRequest) -> tuple[float, int, float]:
         """The clock, the signal and the wish to stop, the same in every process."""

@@ -6,7 +6,6 @@ from dataclasses import asdict
 
 from ...pipeline.pipeline import DDPMPipeline
 from ..facts import record_progress
-from ..interrupts import how_to_resume
 from ..state import TrainState
 from ..trainer import Trainer
 from .base import TrainCallback
@@ -54,8 +53,6 @@ class Checkpoints(TrainCallback):
 
     def on_stop(self, state: TrainState) -> None:
         self.save(state, block=True)
-        if state.interrupted:
-            logger.warning("Saved at step %d; %s", state.step, how_to_resume())
 
     def save(self, state: TrainState, block: bool) -> None:
         """A checkpoint of this step, once."""

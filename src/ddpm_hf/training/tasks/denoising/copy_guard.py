@@ -3,20 +3,26 @@
 import json
 import math
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ....errors import flag
+from ....evaluation.copies import MAX_SIDE, CopyDetector, Copying
+from ....models.classes import ClassIndex
 from ....models.notes import read_note
 from ....pipeline.pipeline import DDPMPipeline
+from ....pipeline.series import Series
+from ....runtime.options import SamplingOptions
 from ...callbacks.base import TrainCallback
 from ...callbacks.progress import announce
 from ...callbacks.writer import host_copy
 from ...facts import update_facts
 from ...state import TrainState
 from ...trainer import Trainer
+from .pairs import novel_conditions
 
 if TYPE_CHECKING:
     from .task import DenoisingTask
@@ -30,6 +36,10 @@ GAP_SHARE = 0.25
 PICTURES_PER_SAMPLE = 128
 LEAST_SAMPLES = 16
 MOST_SAMPLES = 200
+SAMPLING_STEPS = 10
+HELD_OUT_PROBES = 64
+# Latents are compared coarsely, since a copy's fine texture differs more there than in pixels.
+LATENT_SIDE = 8
 # A run whose length was not given ends after this many checks in a row that find copies.
 PATIENCE = 2
 
@@ -56,6 +66,21 @@ class CopyGuard(TrainCallback):
     def latest(self) -> dict[str, Any]:
         """The newest measurement. It lies in the model's config, so every checkpoint carries it."""
         return read_note(self.task.pipeline.unet, "training").get("copies", {})
+
+    @cached_property
+    def detector(self) -> CopyDetector:
+        data = self.task.data
+        held_out = data.held_out_samples(data.held_out_indices[:HELD_OUT_PROBES])
+        side = LATENT_SIDE if data.latents else MAX_SIDE
+        return CopyDetector(data.samples, data.indices, held_out, self.task.settings.random_flip, side)
+
+    def measure_copying(self, count: int) -> Copying:
+        """Each class gets as many samples, since a small one is learnt by heart first."""
+        pipeline, pairing = self.task.pipeline, self.task.pairing
+        labels = [ClassIndex(row) for row in range(len(pipeline.class_names))]
+        options = SamplingOptions(num_inference_steps=min(SAMPLING_STEPS, pipeline.num_train_timesteps))
+        conditions = novel_conditions(pairing, self.task.data, count) if pairing else None
+        return self.detector.measure(Series(pipeline, options, labels, conditions).samples(range(count)))
 
     def exported(self) -> DDPMPipeline:
         if self.kept is None or not self.latest.get("is_copying") or self.task.settings.allow_copies:
@@ -129,7 +154,7 @@ class CopyGuard(TrainCallback):
         samples = min(MOST_SAMPLES, max(LEAST_SAMPLES, state.images_seen // PICTURES_PER_SAMPLE))
         copying = None
         with self.trainer.extras.attempt("check for copies"):
-            copying = self.task.measure_copying(samples)
+            copying = self.measure_copying(samples)
         if copying is None:
             return False
         update_facts(self.task.pipeline, copies=asdict(copying) | {"step": state.step})

@@ -13,7 +13,8 @@ from ....models.notes import read_note
 from ....pipeline.pipeline import DDPMPipeline
 from ....runtime.names import same_spelling
 from ...config import TrainConfig
-from .models import check_process, read_unet_config
+from .models import check_process
+from .starting_point import read_unet_config
 
 SET_BY_THE_RUN = ("sample_size", "in_channels", "out_channels", "num_class_embeds", "dropout", "num_train_timesteps")
 

@@ -29,8 +29,9 @@ from ...recipes import Recipe, Situation, default_recipe
 from ...run import Start, TrainResult, run_task
 from ...settings import LENGTHS, decide, describe_length, settle_resumed
 from . import latents, resuming
-from .models import StartingPoint, freeze_like, new_model
+from .models import new_model
 from .settings import DenoisingSettings
+from .starting_point import StartingPoint, freeze_like
 from .task import DenoisingTask, Loss
 
 logger = logging.getLogger(__name__)

@@ -35,7 +35,7 @@ def held_out_loss(task: "DenoisingTask", pipeline: DDPMPipeline) -> float:
         chosen, t = indices[start : start + size], timesteps[start : start + size]
         x0 = task.data.held_out_samples(chosen).to(task.device)
         noise = torch.stack([torch.randn(x0.shape[1:], generator=generator) for _ in chosen]).to(task.device)
-        conditioning = Conditioning(task.embedding_rows(torch.from_numpy(pictures.labels[chosen])))
+        conditioning = Conditioning(task.batches.embedding_rows(torch.from_numpy(pictures.labels[chosen])))
         if task.pairing:
             image = resized(task.data.conditions_of(task.pairing, chosen, held_out=True), x0.shape[2:])
             conditioning = conditioning._replace(image=image.to(task.device))
