@@ -48,6 +48,11 @@ def run_python(*words):
     return float(done.stdout)
 
 
+def colour_spread(x):
+    """How much the mean colour differs among pictures."""
+    return float(x.mean((2, 3)).std(0).mean())
+
+
 def print_header():
     hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
     print(

@@ -38,7 +38,7 @@ def on_openvino(pipe, batch):
         def forward(self, x, t):
             return self.unet(x, t).sample
 
-    x = torch.zeros(batch, *pipe.picture_shape)
+    x = torch.zeros(batch, *pipe.sample_shape)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         traced = torch.jit.trace(Plain().eval(), (x, torch.tensor([1])), check_trace=False)
         model = openvino.convert_model(traced, example_input=(x, torch.tensor([1])), input=[list(x.shape), [1]])

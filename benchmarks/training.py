@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import ALONE, DEVICE, print_header, run_python, table
+from measuring import ALONE, DEVICE, colour_spread, print_header, run_python, table
 
 from ddpm_hf import DataConfig, create_unet, load_pipeline
 from ddpm_hf.data.cache import choose_size, prepare
@@ -78,10 +78,6 @@ class Bench:
             spent = float(np.interp(step, [line["step"] for line in log], [line["seconds"] for line in log]))
             points.append((spent, frechet_distance(self.network(x), real), colour_spread(x), x[:16]))
         return points
-
-
-def colour_spread(x):
-    return float(x.mean((2, 3)).std(0).mean())
 
 
 def step_times(log):

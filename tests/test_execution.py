@@ -74,7 +74,7 @@ def every_path(request, monkeypatch):
     return ran, expected
 
 
-@pytest.mark.parametrize("preset", ["tiny", "small", "cifar10", "lsun256"])
+@pytest.mark.parametrize("preset", ["tiny", "latent", "small", "cifar10", "lsun256"])
 def test_presets_match_the_stock_forward(preset):
     unet = randomise(create_unet(preset))
     x, t, _ = inputs(unet, (32, 32), 2)

@@ -1,4 +1,4 @@
-"""The paper's networks, and two smaller ones, as plain `diffusers.UNet2DModel`s."""
+"""The paper's networks, and three smaller ones, as plain `diffusers.UNet2DModel`s."""
 
 import math
 from dataclasses import dataclass
@@ -32,6 +32,7 @@ PRESETS = {
     "cifar10": Preset(32, (128, 256, 256, 256), dropout=0.1),
     "lsun256": Preset(256, (128, 128, 256, 256, 512, 512)),
     "small": Preset(32, (64, 128, 128), groups=16),
+    "latent": Preset(16, (64, 96), blocks=1, groups=8, attention=False),
     "tiny": Preset(32, (32, 64, 64), blocks=1, groups=8, attention=False),
 }
 
@@ -46,7 +47,7 @@ def create_unet(
     """A preset with the paper's initialisation, its depth fitted to the size.
 
     Args:
-        preset: `tiny`, `small`, or the paper's `cifar10` or `lsun256`.
+        preset: `tiny`, `latent`, `small`, or the paper's `cifar10` or `lsun256`.
         sample_size: A side, or (height, width). Default: the preset's own.
         in_channels: The channels of x_t.
         out_channels: Default: as many; twice as many for a learned variance.
@@ -123,7 +124,7 @@ def check_size(size: tuple[int, int], step: int) -> None:
 def _fit_widths(widths: tuple[int, ...], height: int, width: int) -> tuple[int, ...]:
     """Drop the levels that the size cannot be halved for; add levels until the coarsest is about 8x8."""
     wanted = max(len(widths), 1 + round(math.log2(math.sqrt(height * width) / 8)))
-    levels = MIN_LEVELS
+    levels = min(MIN_LEVELS, len(widths))
     while levels < wanted and math.gcd(height, width) % 2**levels == 0 and min(height, width) > 2**levels:
         levels += 1
     return (widths + widths[-1:] * levels)[:levels]

@@ -84,9 +84,6 @@ class Diffusion:
         alpha_bar = self.alpha_bar(t)
         return alpha_bar / (1 - alpha_bar)
 
-    def unshifted_snr(self, t: Timestep) -> Tensor:
-        return self.snr(t)
-
     def beta(self, t: Timestep, t_prev: Timestep) -> Tensor:
         """The variance of q(x_t | x_prev); β_t when the steps are neighbours."""
         return 1 - self.alpha_bar(t) / self.alpha_bar(t_prev)

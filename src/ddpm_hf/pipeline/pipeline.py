@@ -17,7 +17,7 @@ from ..errors import InputError, RunError, check_choice, check_range, flag
 from ..images import Encoding, Given, to_pil, to_unit
 from ..models import autoencoder
 from ..models.classes import as_list, class_names
-from ..models.execution import Network, NetworkCache
+from ..models.execution import Network, NetworkCache, device_of
 from ..models.notes import read_note
 from ..models.pairing import Pairing
 from ..runtime.choices import SAMPLERS
@@ -286,7 +286,8 @@ class DDPMPipeline(diffusers.DDPMPipeline):
     @property
     def execution_device(self) -> torch.device:
         """Where the network computes, even if its weights are offloaded."""
-        return self._execution_device
+        is_hooked = {"_hf_hook", "_diffusers_hook"} & vars(self.unet).keys()
+        return self._execution_device if is_hooked else device_of(self.unet)
 
     @property
     def progress_options(self) -> dict[str, Any]:

@@ -120,7 +120,7 @@ class TrainConfig(RunConfig, DataConfig):
     model: str | None = option(
         None,
         "the network (default: chosen for the data and the hardware)",
-        choices=("tiny", "small", "cifar10", "lsun256"),
+        choices=("tiny", "latent", "small", "cifar10", "lsun256"),
         group="model",
     )
     model_config_name_or_path: str | Path | None = option(None, "a UNet2DModel config, in place of --model")

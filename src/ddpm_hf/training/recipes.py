@@ -42,9 +42,9 @@ class Recipe:
     ema_exponent: int | None = None
 
 
-def default_network(recipe: str | None, pixels: int, pictures: int, device: torch.device) -> str:
+def default_network(recipe: str | None, pixels: int, pictures: int, device: torch.device, is_latent: bool) -> str:
     if recipe == "fast" and device.type == "cpu":
-        return "tiny"
+        return "latent" if is_latent else "tiny"
     if recipe == "fast" and (device.type != "cuda" or pictures < FEW_PICTURES):
         return "small"
     return "cifar10" if pixels <= LARGEST_FOR_CIFAR_NETWORK else "lsun256"
@@ -73,6 +73,7 @@ class Situation:
     fine_tunes: bool
     processes: int
     device: torch.device
+    is_latent: bool = False
 
 
 def _paper(config: TrainConfig, situation: Situation) -> Recipe:
@@ -96,7 +97,7 @@ def _paper(config: TrainConfig, situation: Situation) -> Recipe:
 def _fast(config: TrainConfig, situation: Situation) -> Recipe:
     on_gpu = situation.device.type == "cuda"
     optimizer = config.optimizer or "muon"
-    batch = _batch_size(situation.pixels, on_gpu)
+    batch = _batch_size(situation.pixels, on_gpu, situation.is_latent)
     steps = (50_000 if on_gpu else 10_000) // (5 if situation.fine_tunes else 1)
     step_size = (config.train_batch_size or batch) * situation.processes * (config.gradient_accumulation_steps or 1)
     steps_for_the_data = max(LEAST_STEPS, math.ceil(MOST_EPOCHS * situation.pictures / step_size))
@@ -140,9 +141,11 @@ def _rate(optimizer: str, width: int, fine_tunes: bool) -> float:
     return float(f"{rate * FINE_TUNING_SHARES[optimizer] if fine_tunes else rate:.2g}")
 
 
-def _batch_size(pixels: int, on_gpu: bool) -> int:
-    most, least = (128, 8) if on_gpu else (16, 4)
-    return max(least, min(most, 2 * most * CIFAR_PIXELS // pixels))
+def _batch_size(pixels: int, on_gpu: bool, is_latent: bool = False) -> int:
+    """Latents are so small that a CPU would spend much of a step of 16 on the optimizer."""
+    usual, least = (128, 8) if on_gpu else (16, 4)
+    most = 2 * usual if is_latent and not on_gpu else usual
+    return max(least, min(most, 2 * usual * CIFAR_PIXELS // pixels))
 
 
 def _plain_loss(situation: Situation) -> str:

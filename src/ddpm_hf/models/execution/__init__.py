@@ -2,6 +2,7 @@
 
 from .graphs import Graph
 from .inference import Network, NetworkCache, fingerprint
+from .support import device_of
 from .trainable import TrainableUNet, lay_out
 
-__all__ = ["Graph", "Network", "NetworkCache", "TrainableUNet", "fingerprint", "lay_out"]
+__all__ = ["Graph", "Network", "NetworkCache", "TrainableUNet", "device_of", "fingerprint", "lay_out"]

@@ -15,7 +15,7 @@ from .graphs import Graph
 from .hardware import runs_fused, runs_packed
 from .mode import Mode
 from .rewrite import RewrittenUNet
-from .support import runs_rewritten, stock_forward
+from .support import device_of, runs_rewritten, stock_forward
 
 # A CPU batch runs in pieces whose first feature map has this many values, and so stays in the cache.
 PIECE_VALUES = 2**21
@@ -105,7 +105,7 @@ class NetworkCache:
 
     def get(self, unet: UNet2DModel, dtype: torch.dtype) -> Network:
         network, kept = Network(unet, dtype), self._kept
-        if unet.device.type == "meta":  # offloaded, so there is nothing to keep or to compare
+        if device_of(unet).type == "meta":  # offloaded, so there is nothing to keep or to compare
             self._kept, self._weights = None, torch.empty(0)
             return network
         # A graph reads some parameters by address, and moving a network changes those.
@@ -117,7 +117,7 @@ class NetworkCache:
             addresses,
         ):
             kept = None
-        if unet.device.type == "cpu":
+        if device_of(unet).type == "cpu":
             is_same = network.fingerprint == (kept and kept.fingerprint)
         else:
             weights = torch.cat([_in_memory_order(parameter.detach()) for parameter in unet.parameters()])

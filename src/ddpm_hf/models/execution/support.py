@@ -31,9 +31,15 @@ _COVERED_BLOCKS = {"DownBlock2D", "AttnDownBlock2D", "UpBlock2D", "AttnUpBlock2D
 _STOCK_HOMES = ("torch.nn.modules.", "diffusers.models.")
 
 
+def device_of(unet: UNet2DModel) -> torch.device:
+    """`unet.device` walks every module, which takes as long as a small network's forward pass."""
+    return next(unet.parameters()).device
+
+
 def runs_rewritten(unet: UNet2DModel) -> bool:
     """On an accelerator, the rewrite beats stock's forward pass only with our kernels."""
-    return is_covered(unet) and (unet.device.type == "cpu" or runs_fused(unet.device))
+    device = device_of(unet)
+    return is_covered(unet) and (device.type == "cpu" or runs_fused(device))
 
 
 def is_covered(unet: UNet2DModel) -> bool:

@@ -35,6 +35,7 @@ def new_model(
     torch.manual_seed(addressed_seed(Purpose.WEIGHTS, config.seed or 0))
     channels = data.pictures.channels if point.autoencoder is None else point.autoencoder.config.latent_channels
     height, width = (side // point.reduction for side in data.pictures.size)
+    is_latent = point.autoencoder is not None
     overrides: dict[str, Any] = {} if config.dropout is None else {"dropout": config.dropout}
     overrides["sample_size"] = height if height == width else (height, width)
     if point.pipeline:
@@ -44,9 +45,9 @@ def new_model(
         unet.load_state_dict(point.pipeline.unet.state_dict())
         write_note(unet, "published", None)
     else:
-        preset = config.model or default_network(config.recipe, height * width, len(data.indices), device)
+        preset = config.model or default_network(config.recipe, height * width, len(data.indices), device, is_latent)
         network = "custom" if point.unet_config else preset
-        scheduler = _new_scheduler(config, network, clips=point.autoencoder is None)
+        scheduler = _new_scheduler(config, network, clips=not is_latent)
         overrides |= {"in_channels": channels, "out_channels": channels * (1 + scheduler.diffusion.learns_variance)}
         unet = _custom_unet(point, overrides, len(scheduler)) if point.unet_config else create_unet(preset, **overrides)
     if config.class_conditional:

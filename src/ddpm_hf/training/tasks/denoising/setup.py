@@ -129,6 +129,7 @@ def _decide(
         fine_tunes=network == "pretrained",
         processes=start.processes.count,
         device=start.processes.device,
+        is_latent=pipeline.is_latent,
     )
     defaults = asdict(default_recipe(config, situation)) | {"network": network, "has_own_loss": has_own_loss}
     before = start.earlier.get("settings", {})

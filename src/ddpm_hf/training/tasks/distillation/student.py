@@ -28,7 +28,7 @@ def teacher_levels(diffusion: Diffusion, count: int) -> list[int]:
     """
     first = 6 + 0.9 * count if count > 1 else 5.0
     last = 2.6 / count**1.75 if count > 1 else first
-    log_sigmas = -0.5 * diffusion.unshifted_snr(torch.arange(len(diffusion))).log().numpy()
+    log_sigmas = -0.5 * diffusion.snr(torch.arange(len(diffusion))).log().numpy()
     levels = [int(np.abs(log_sigmas - np.log(sigma)).argmin()) for sigma in np.geomspace(first, last, count)]
     if len(set(levels)) < count:
         raise InputError(f"the teacher's {len(diffusion)} timesteps are too few for a student of {count} steps")
