@@ -13,6 +13,7 @@ from ddpm_hf import DataConfig, InputError
 from ddpm_hf.data import cache
 from ddpm_hf.data.sources import open_source
 from ddpm_hf.data.stream import PictureStream
+from ddpm_hf.data.training_set import TrainingSet
 
 PIXELS = random_pixels((12, 16))
 GREY = PIXELS[..., 0]
@@ -200,7 +201,8 @@ def test_decoding_happens_once_until_a_file_changes(tmp_path, monkeypatch):
 
 def test_each_epoch_shows_each_picture_once_in_a_new_order(pictures):
     data = read(train_data_dir=pictures)
-    stream, everything = PictureStream(data, np.arange(20), 0, False, torch.device("cpu")), data.batch(np.arange(20))
+    stream = PictureStream(TrainingSet(None, data, np.arange(20), data, np.arange(0)), 0, False, torch.device("cpu"))
+    everything = data.batch(np.arange(20))
     shown = torch.cdist(stream.batch(0, 40)[0].flatten(1), everything.flatten(1)).argmin(1).tolist()
     assert sorted(shown[:20]) == sorted(shown[20:]) == list(range(20)) and shown[:20] != shown[20:]
     assert torch.equal(stream.batch(17, 6)[0], everything[shown[17:23]])

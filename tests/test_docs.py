@@ -87,5 +87,6 @@ def test_each_equation_names_real_code():
 def test_examples_run(script, result, pictures, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [script, str(pictures / "cat/000.png")])
+    monkeypatch.setattr("ddpm_hf.pipeline.chains.step_count", lambda pipe, asked: 2)
     runpy.run_path(str(ROOT / "examples" / script))
     assert Image.open(result).width == 266

@@ -177,12 +177,8 @@ def test_a_size_that_we_choose_works(size, chosen, tmp_path):
     Image.fromarray(random_pixels(size)).save(tmp_path / "a.png")
     assert read(train_data_dir=tmp_path).size == chosen
     train(quick_config(tmp_path, tmp_path / "run", max_train_steps=1, train_batch_size=1, eval_batch_size=1))
-    assert (
-        evaluate(tmp_path / "run", EvaluationConfig(train_data_dir=tmp_path, metrics="bpd", batch_size=1))["bpd"][
-            "count"
-        ]
-        == 1
-    )
+    config = EvaluationConfig(train_data_dir=tmp_path, metrics="copies", num_images=1, num_inference_steps=1)
+    assert evaluate(tmp_path / "run", config)["copies"]["real_count"] == 1
 
 
 @pytest.mark.parametrize(

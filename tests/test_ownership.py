@@ -11,8 +11,9 @@ import pytest
 from PIL import Image
 from support import WEIGHTS, at_step, cli, contents, quick_config, quick_flags, refusal, steps_of, write_pictures
 
-from ddpm_hf import DDPMPipeline, InputError, load_pipeline, train
+from ddpm_hf import InputError, load_pipeline, train
 from ddpm_hf.cli.demo import CREDIT
+from ddpm_hf.pipeline.series import Series
 from ddpm_hf.runs import checkpoints
 from ddpm_hf.runs.output_folder import OutputFolder
 from ddpm_hf.runs.run_folder import RunFolder
@@ -33,7 +34,7 @@ def as_released(folder):
         state = checkpoints.read_state(checkpoint)
         del state["files"], state["settings"]["checkpointing_steps"]
         (checkpoint / "training_state.json").unlink()
-        checkpoints.write_state(checkpoint, state)
+        checkpoints.write_state(checkpoint, state | {"format_version": 1})
     return folder
 
 
@@ -71,10 +72,8 @@ class TestPictures:
 
     def test_earlier_pictures_stay_until_all_the_new_are_made(self, run, tmp_path, capsys, monkeypatch):
         cli(*sample(run, tmp_path / "out"))
-        before, draw = contents(tmp_path / "out"), DDPMPipeline.sample_numbered
-        monkeypatch.setattr(
-            DDPMPipeline, "sample_numbered", lambda self, at, *a, **k: (fail if at[0] else draw)(self, at, *a, **k)
-        )
+        before, draw = contents(tmp_path / "out"), Series._draw
+        monkeypatch.setattr(Series, "_draw", lambda self, at, *a, **k: (fail if at[0] else draw)(self, at, *a, **k))
         refusal(capsys, *sample(run, tmp_path / "out", OVERWRITE, "--batch_size=1", "--seed=1"))
         assert contents(tmp_path / "out") == before
 

@@ -195,8 +195,9 @@ def test_callbacks_see_every_event_stop_a_run_and_keep_their_state(pictures, fin
         ("end", 4, True),
     ]
     assert train(config, callbacks=[second]).steps == second.count == 6 and second.events[0] == ("begin", 4)
-    expected = whole_state(finished_run, 6)
-    assert_identical({name: whole_state(tmp_path, 6)[name] for name in expected}, expected)
+    state = whole_state(tmp_path, 6)
+    assert state.pop("callbacks/Recorder.0/count") == 6
+    assert_identical(state, whole_state(finished_run, 6))
 
 
 def test_an_error_in_a_callback_saves_the_run(pictures, tmp_path):

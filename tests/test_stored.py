@@ -1,12 +1,16 @@
-"""What earlier releases saved. `stored/format-1` is a run of commit 9112b72: its third step, and its tuned end."""
+"""What releases saved.
+
+`stored/format-1` is a run of commit 9112b72: its third step, and its tuned end. `stored/format-2` is a run on two
+pictures, so augmented and with a kept state: its step 102, its end at step 105, and a student of that.
+"""
 
 import shutil
 
 import torch
 from safetensors.torch import load_file
-from support import ROOT, WEIGHTS, quick_config, seeded, write_pictures
+from support import ROOT, WEIGHTS, quick_config, seeded, whole_state, write_pictures
 
-from ddpm_hf import load_pipeline, train
+from ddpm_hf import TrainConfig, load_pipeline, train
 
 STORED = ROOT / "tests/stored/format-1"
 
@@ -21,3 +25,23 @@ def test_a_stored_checkpoint_resumes_to_the_same_end(tmp_path):
 def test_a_stored_fit_is_still_used():
     samples = load_pipeline(STORED / "tuned")(2, seeded(), 4, "pt", precision="fp32").images
     torch.testing.assert_close(samples, load_file(STORED / "samples.safetensors")["samples"], rtol=0, atol=1e-3)
+
+
+def test_a_stored_checkpoint_of_format_2_resumes_with_its_augmentation_and_kept_state(tmp_path):
+    stored = STORED.with_name("format-2")
+    run = shutil.copytree(stored / "checkpoint-102", tmp_path / "run/checkpoint-102").parent
+    train(
+        TrainConfig(
+            train_data_dir=write_pictures(tmp_path / "pictures", 2), output_dir=run, resume_from_checkpoint="latest"
+        )
+    )
+    torch.testing.assert_close(load_file(run / WEIGHTS), load_file(stored / "end.safetensors"), rtol=0, atol=2e-4)
+    before, after = whole_state(stored, 102), whole_state(run, 105)
+    kept = [name for name in before if "/kept/" in name]
+    assert kept and all(torch.equal(after[name], before[name]) for name in kept)
+
+
+def test_a_stored_student_gives_its_pictures():
+    stored = STORED.with_name("format-2")
+    samples = load_pipeline(stored / "student")(2, seeded(), output_type="pt", precision="fp32").images
+    torch.testing.assert_close(samples, load_file(stored / "samples.safetensors")["samples"], rtol=0, atol=1e-3)

@@ -39,12 +39,15 @@ def test_learns_a_picture_and_logs_it(tmp_path):
     for split, red in (("train", 230), ("test", 231)):
         (tmp_path / "data" / split).mkdir(parents=True)
         Image.new("RGB", (8, 8), (red, 40, 120)).save(tmp_path / "data" / split / "only.png")
-    result = train(quick_config(tmp_path / "data", tmp_path / "run", max_train_steps=100, logger="tensorboard"))
+    result = train(
+        quick_config(tmp_path / "data", tmp_path / "run", max_train_steps=100, logger="tensorboard", augment=False)
+    )
     colour = DDPMPipeline.from_pretrained(tmp_path / "run")(4, seeded(), 10, "np").images.mean((0, 1, 2)) * 255
     assert colour.tolist() == pytest.approx([230, 40, 120], abs=15)
     log = log_of(tmp_path / "run")
     assert (log[0]["step"], log[0]["held_out_loss"] > 0.2) == (0, True)
-    assert log[-2]["loss"] < log[1]["loss"] / 4 and log[-1]["held_out_loss"] == result.held_out_loss < 0.1
+    losses = [line["loss"] for line in log if "loss" in line]
+    assert losses[-1] < losses[0] / 4 and log[-1]["held_out_loss"] == result.held_out_loss < 0.1
     events = EventAccumulator(str(tmp_path / "run/logs/ddpm-hf")).Reload()
     assert [event.step for event in events.Scalars("loss")] == list(range(10, 101, 10)) and events.Images("samples")
     assert cli("figure", "loss", tmp_path / "run", "--output", tmp_path / "loss.png")["files"]

@@ -6,6 +6,7 @@ import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -101,11 +102,7 @@ def render_card(
         "pipeline_tag": TASK,
         "tags": ["diffusers", "ddpm", "ddpm-hf"],
     }
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ddpm_hf", "hub"), trim_blocks=True, keep_trailing_newline=True
-    )
-    environment.filters |= {"text": as_text, "number": _as_number}
-    body = environment.get_template("card.md.jinja").render(
+    body = _template().render(
         title=title or (repo_id or UNTITLED).rpartition("/")[2],
         repo_id=repo_id or ".",
         value_range=describe_ranges((model.note("pictures") or {}).get("ranges", {})),
@@ -124,6 +121,15 @@ def render_card(
     )
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
     return CardText(header, "\n" + body)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ddpm_hf", "hub"), trim_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {"text": as_text, "number": _as_number}
+    return environment.get_template("card.md.jinja")
 
 
 def _pictures(model: SavedModel) -> dict[str, Any]:

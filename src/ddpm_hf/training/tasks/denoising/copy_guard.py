@@ -35,6 +35,7 @@ GAP_SHARE = 0.25
 # A check draws one sample for so many pictures seen, which keeps it to a few percent of the run.
 PICTURES_PER_SAMPLE = 128
 LEAST_SAMPLES = 16
+LEAST_EARLY_SAMPLES = 2  # for a run that ends before FIRST_EPOCH
 MOST_SAMPLES = 200
 SAMPLING_STEPS = 10
 HELD_OUT_PROBES = 64
@@ -151,7 +152,8 @@ class CopyGuard(TrainCallback):
 
     def _measure(self, state: TrainState) -> bool:
         """Returns whether that worked."""
-        samples = min(MOST_SAMPLES, max(LEAST_SAMPLES, state.images_seen // PICTURES_PER_SAMPLE))
+        least = LEAST_SAMPLES if self.task.epochs(state.images_seen) >= FIRST_EPOCH else LEAST_EARLY_SAMPLES
+        samples = min(MOST_SAMPLES, max(least, state.images_seen // PICTURES_PER_SAMPLE))
         copying = None
         with self.trainer.extras.attempt("check for copies"):
             copying = self.measure_copying(samples)
