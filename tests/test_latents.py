@@ -97,6 +97,13 @@ def test_every_job_works_on_pictures(latent_run, photos, small_dino, tmp_path, c
     assert "no bpd" in refusal(capsys, "evaluate", latent_run, photos, "--metrics=bpd")
 
 
+def test_half_precision_weights_and_a_progress_bar_of_the_users_own(latent_run, in_fp32):
+    pipe = load_pipeline(latent_run)
+    pipe.set_progress_bar_config(desc="Mine")
+    expected = pipe(1, seeded(), 2, "np").images
+    assert np.abs(pipe.to(torch.bfloat16)(1, seeded(), 2, "np").images - expected).mean() < 0.02
+
+
 def test_fine_tuning_keeps_the_autoencoder_and_may_add_classes(latent_run, photos, tmp_path, monkeypatch):
     options = {"model": None, "pretrained_model_name_or_path": latent_run, "class_conditional": True}
     train(quick_config(photos, tmp_path, random_flip=True, **options))

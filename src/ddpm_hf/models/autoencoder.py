@@ -1,6 +1,7 @@
 """The pretrained autoencoder of a latent model: pictures in, pictures out."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,18 +41,21 @@ def reduction(autoencoder: AutoencoderKL) -> int:
 
 def encode(autoencoder: AutoencoderKL, pictures: Tensor) -> Tensor:
     """(B, C, H, W) in [-1, 1] to the means of their latents, before `scaling_factor`."""
-    return _run(lambda x: autoencoder.encode(x).latent_dist.mean, pictures, pictures[0, 0].numel())
+    return _run(autoencoder, lambda x: autoencoder.encode(x).latent_dist.mean, pictures, pictures[0, 0].numel())
 
 
 def decode(autoencoder: AutoencoderKL, latents: Tensor) -> Tensor:
     """The reverse of `encode`."""
-    return _run(lambda z: autoencoder.decode(z).sample, latents, latents[0, 0].numel() * reduction(autoencoder) ** 2)
+    pixels = latents[0, 0].numel() * reduction(autoencoder) ** 2
+    return _run(autoencoder, lambda z: autoencoder.decode(z).sample, latents, pixels)
 
 
 @torch.no_grad()
-def _run(half: Any, x: Tensor, pixels: int) -> Tensor:
-    dtype = bf16_or_fp32(x.device)  # autoencoders overflow fp16
-    layout = torch.channels_last if x.is_cpu else torch.contiguous_format
+def _run(autoencoder: AutoencoderKL, function: Callable[[Tensor], Tensor], x: Tensor, pixels: int) -> Tensor:
+    """`function` of a batch whose pictures have so many `pixels` each."""
+    stored = next(autoencoder.parameters()).dtype
+    dtype = bf16_or_fp32(x.device) if stored == torch.float32 else torch.float32  # autoencoders may overflow fp16
+    x = x.to(stored, memory_format=torch.channels_last if x.is_cpu else torch.contiguous_format)
     splitter = Splitter(max(1, (CPU_PIXELS if x.is_cpu else DEVICE_PIXELS) // pixels))
     with exact_fp32(dtype), autocast(x.device, dtype):
-        return splitter.run(lambda part: half(part.contiguous(memory_format=layout)).float().contiguous(), x)
+        return splitter.run(lambda part: function(part).float().contiguous(), x)

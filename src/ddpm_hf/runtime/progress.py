@@ -30,4 +30,4 @@ def progress_bar(title: str, total: int | None, **options: Any) -> tqdm:
     else:
         style = {"delay": LINE_SECONDS, "mininterval": LINE_SECONDS, "maxinterval": 10 * LINE_SECONDS}
         style |= {"file": _Lines(), "bar_format": line, "position": 0, "leave": False}
-    return tqdm(desc=title, total=total, **style | options)
+    return tqdm(**{"desc": title, "total": total} | style | options)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic
 
@@ -108,26 +109,21 @@ def run_task(
         position = [earlier[name] for name in ("step", "seen", "seconds") if earlier]
         state = TrainState(task.pipeline, task.settings, folder.root, *position)
 
-        is_as_before = earlier.get("settings", {}).get("allow_copies") == task.settings.allow_copies
-        is_finished = (
-            checkpoint is not None
-            and is_as_before
-            and processes.on_main(lambda: _is_finished(folder, checkpoint, state))
+        is_finished = checkpoint is not None and processes.on_main(
+            partial(_is_finished, folder, checkpoint, earlier, state)
         )
         if is_finished:
             logger.info("This run finished at step %d, so nothing changes; to go on, give a longer length", state.step)
         else:
             trainer = Trainer(Stepper(task, processes, is_batch_chosen), state, agrees_every_step=bool(callbacks))
-            processes.on_main(lambda: _check_outputs(folder, task, repository))
-            tensors = load_file(checkpoint / STATE_TENSORS) if checkpoint else None
-            flags = {name: value for name, value in asdict(task.settings).items() if name != "logging_dir"}
+            tensors = load_file(checkpoint / STATE_TENSORS) if checkpoint else {}
             processes.wait()  # all have read the checkpoint before its folder changes
-            processes.on_main(lambda: folder.begin(checkpoint, state.step, {"command": config.command, **flags}))
+            processes.on_main(partial(_begin, folder, checkpoint, state, config.command, repository))
             if processes.is_main:
                 trainer.callbacks = [*_own_callbacks(trainer, folder, repository, bool(callbacks), cleanup), *callbacks]
             if tensors:
                 trainer.load_state_dict(tensors)
-                tensors = None  # a mapped file cannot be pruned on Windows
+                tensors.clear()  # a mapped file cannot be pruned on Windows
             trainer.run()
         # The other processes wait here, so that the model exists when they return.
         held_out_loss, repo_id = processes.on_main(lambda: _publish(repository, folder))
@@ -160,9 +156,11 @@ def _repository(config: RunConfig, processes: Processes) -> Repository | None:
     )
 
 
-def _is_finished(folder: RunFolder, checkpoint: Path, state: TrainState) -> bool:
+def _is_finished(folder: RunFolder, checkpoint: Path, earlier: dict[str, Any], state: TrainState) -> bool:
     """No step is left, and the last export was made. Earlier releases did not record that, but drew its samples."""
     if state.progress < 1 or not folder.ends_with(checkpoint, state.step):
+        return False
+    if state.settings.allow_copies != earlier["settings"]["allow_copies"]:  # another state may be exported now
         return False
     model = SavedModel.read(folder.root)
     is_last_state = model.training.get("steps") == state.step and folder.has_weights_of(checkpoint)
@@ -170,10 +168,15 @@ def _is_finished(folder: RunFolder, checkpoint: Path, state: TrainState) -> bool
     return (is_last_state or is_chosen_state) and model.training.get("finished", model.has_samples)
 
 
-def _check_outputs(folder: RunFolder, task: Task, repository: Repository | None) -> None:
+def _begin(
+    folder: RunFolder, checkpoint: Path | None, state: TrainState, command: str, repository: Repository | None
+) -> None:
+    """The last checks, and then the folder is this run's."""
     folder.check_model_is_ours()
     if repository:
-        check_pushable(repository, task.pipeline, Origin.of(str(folder.root)) if folder.continues else None)
+        check_pushable(repository, state.pipeline, Origin.of(str(folder.root)) if folder.continues else None)
+    flags = {name: value for name, value in asdict(state.settings).items() if name != "logging_dir"}
+    folder.begin(checkpoint, state.step, {"command": command, **flags})
 
 
 def _own_callbacks(

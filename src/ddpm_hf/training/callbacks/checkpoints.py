@@ -1,10 +1,12 @@
 """When to write a checkpoint."""
 
 import logging
+import math
 import shutil
 from dataclasses import asdict
 
-from ...pipeline.pipeline import DDPMPipeline
+from torch import nn
+
 from ..facts import record_progress
 from ..state import TrainState
 from ..trainer import Trainer
@@ -31,17 +33,9 @@ class Checkpoints(TrainCallback):
         self.due_at = state.seconds + CHECKPOINT_SECONDS
 
     def on_train_begin(self, state: TrainState) -> None:
-        """Say how much disk the run needs."""
-        weights = _bytes_of(state.pipeline, ["unet"])
-        model = _bytes_of(state.pipeline, list(state.pipeline.components))
-        checkpoint = model + weights * (2 if state.settings.optimizer == "muon" else 3)
-        steps, every = state.settings.max_train_steps, state.settings.checkpointing_steps
-        needs = f"{checkpoint / 1e6:,.0f} MB for each checkpoint"
-        if count := self.limit or (steps and every and (steps - state.step) // every):
-            needs = f"up to about {((count + 1) * checkpoint + 2 * model) / 1e6:,.0f} MB"
-        logger.info(
-            "Disk: the run needs %s; %s MB are free", needs, f"{shutil.disk_usage(state.output_dir).free / 1e6:,.0f}"
-        )
+        with self.trainer.extras.attempt("measure the disk"):
+            free = shutil.disk_usage(state.output_dir).free
+            logger.info("Disk: the run needs %s; %s are free", self._disk_needs(state), _megabytes(free))
 
     def on_step_end(self, state: TrainState) -> None:
         self._report(state, block=False)
@@ -67,12 +61,26 @@ class Checkpoints(TrainCallback):
             self.due_at = state.seconds + CHECKPOINT_SECONDS
         self._report(state, block)
 
+    def _disk_needs(self, state: TrainState) -> str:
+        """A new checkpoint, and a new model at the top, are written before the old ones go."""
+        weights = _bytes_of(state.pipeline.unet)
+        model = weights + _bytes_of(state.pipeline.vqvae)
+        checkpoint = model + weights * (2 if state.settings.optimizer == "muon" else 3)
+        steps, every = state.settings.max_train_steps, state.settings.checkpointing_steps
+        if self.limit is None and not (steps and every):
+            return f"{_megabytes(checkpoint)} for each checkpoint"
+        count = self.limit or math.ceil(((steps or 0) - state.step) / (every or 1))
+        return f"up to about {_megabytes((count + 1) * checkpoint + 2 * model)}"
+
     def _report(self, state: TrainState, block: bool) -> None:
         if written := self.writer.wait(block):
             state.checkpoint = written
             self.trainer.emit("on_checkpoint")
 
 
-def _bytes_of(pipeline: DDPMPipeline, parts: list[str]) -> int:
-    networks = [getattr(pipeline, name) for name in parts if name != "scheduler"]
-    return sum(parameter.nbytes for network in networks for parameter in network.parameters())
+def _bytes_of(network: nn.Module | None) -> int:
+    return sum(parameter.nbytes for parameter in network.parameters()) if network else 0
+
+
+def _megabytes(size: int) -> str:
+    return f"{math.ceil(size / 1e6):,} MB"

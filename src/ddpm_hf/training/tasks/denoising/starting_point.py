@@ -65,9 +65,8 @@ class StartingPoint:
             return self.autoencoder.config.in_channels
         if not self.unet_config:
             return None
-        return self.unet_config.get("in_channels", 3) - (
-            self.described_pairing.channels if self.described_pairing else 0
-        )
+        pairing = self.described_pairing
+        return self.unet_config.get("in_channels", 3) - (pairing.channels if pairing else 0)
 
     @property
     def described_pairing(self) -> Pairing | None:
