@@ -24,7 +24,7 @@ from ..images.ranges import EVERY_KIND, Ranges, Survey, declared_range, range_of
 from ..runtime.progress import progress_bar
 from ..runtime.storage import cache_root, new_cache_folder
 from .config import DataConfig
-from .rows import Row, Source
+from .rows import Row, Source, evenly_spaced
 
 CACHE_VERSION = 2
 MAX_KEPT_SIDE = 256
@@ -65,7 +65,7 @@ class Pictures:
         """At most `count` of them, evenly spaced."""
         if count >= len(self):
             return self
-        kept = np.linspace(0, len(self) - 1, count).astype(int)
+        kept = evenly_spaced(len(self), count)
         parts = {name: getattr(self, name)[kept] for name in ("rows", "extents", "labels", "hashes")}
         return replace(self, digest=f"{self.digest} spread {count}", **parts)
 

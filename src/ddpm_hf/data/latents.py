@@ -17,6 +17,7 @@ from ..errors import RunError
 from ..runtime.progress import progress_bar
 from ..runtime.storage import cache_root, sync
 from .cache import Pictures
+from .rows import evenly_spaced
 
 LATENT_TYPE = np.float16
 PIXELS_AT_ONCE = 2**19
@@ -34,7 +35,7 @@ class Latents:
 
     def spread(self) -> float:
         """The root mean square, from a sample."""
-        indices = np.unique(np.linspace(0, len(self.values) - 1, SURVEYED).astype(int))
+        indices = evenly_spaced(len(self.values), SURVEYED)
         return float(self.batch(indices).square().mean().sqrt())
 
 

@@ -72,6 +72,11 @@ def stamp_files(paths: Iterable[str], more: str = "") -> str:
     return digest.hexdigest()
 
 
+def evenly_spaced(total: int, count: int) -> np.ndarray:
+    """At most `count` different indices below `total`, from the first to the last."""
+    return np.unique(np.linspace(0, total - 1, count).astype(int))
+
+
 def number_labels(values: Iterable[str | None], names: list[str]) -> np.ndarray:
     index = {name: number for number, name in enumerate(names)}
     return np.array([-1 if value is None else index.get(value, -1) for value in values], dtype=np.int64)
@@ -128,7 +133,7 @@ class Source:
 
     def spread(self, count: int) -> "Source":
         """At most `count` rows, evenly spaced, because data is often sorted by class."""
-        return self._select(np.unique(np.linspace(0, len(self) - 1, count).astype(int)), f"spread {count}")
+        return self._select(evenly_spaced(len(self), count), f"spread {count}")
 
     def head(self, count: int) -> "Source":
         """The first `count` rows, unless the data is sorted by class and they would not stand for it."""

@@ -10,7 +10,7 @@ from ..models.pairing import GIVEN, Pairing
 from .cache import Pictures, prepare
 from .config import DataConfig
 from .latents import Latents
-from .rows import Source
+from .rows import Source, evenly_spaced
 
 MAX_HELD_OUT = 256
 # With no split for it, one picture in this many is held out, if that makes at least two.
@@ -66,7 +66,7 @@ def withheld_indices(pictures: Pictures) -> np.ndarray:
     """Those that a run holds out when the data has no split for it."""
     distinct = pictures.distinct
     count = min(MAX_HELD_OUT, len(distinct) // HELD_OUT_SHARE)
-    return distinct[np.linspace(0, len(distinct) - 1, count if count > 1 else 0).astype(int)]
+    return distinct[evenly_spaced(len(distinct), count if count > 1 else 0)]
 
 
 def load_training_set(

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..data.cache import Pictures
-from ..data.rows import Source
+from ..data.rows import Source, evenly_spaced
 from ..data.splits import HELD_OUT_SPLITS
 from ..data.training_set import withheld_indices
 from ..likelihood import Estimator
@@ -33,7 +33,7 @@ def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, see
     withheld = trained_pictures(scoring, pipeline, source) if seeks_unseen and not is_unseen else None
     pictures = withheld or scoring.read(source.head(count), pipeline)
     indices = withheld_indices(pictures) if withheld else np.arange(len(pictures))
-    indices = indices[np.unique(np.linspace(0, len(indices) - 1, count).astype(int))]
+    indices = indices[evenly_spaced(len(indices), count)]
     estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:

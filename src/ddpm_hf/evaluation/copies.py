@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.rows import evenly_spaced
+
 COPY_RATIO = 0.5
 TOLERATED_SHARE = 0.01
 # A model on its way to copying shows it first here, and a few samples say more of a larger share.
@@ -57,7 +59,7 @@ class CopyDetector:
         self.mirrors = mirrors
         self.max_side = max_side
         self.batch_size = max(1, VALUES_AT_ONCE // read(indices[:1]).numel())
-        chosen = indices[np.unique(np.linspace(0, len(indices) - 1, PROBES).astype(int))]
+        chosen = indices[evenly_spaced(len(indices), PROBES)]
         probes = [self.shrunk(read(batch)) for batch in self._batches(chosen)]
         if held_out is not None and len(held_out):
             probes.append(self.shrunk(held_out))

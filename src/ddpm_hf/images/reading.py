@@ -7,13 +7,13 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from ..errors import InputError
+from ..runtime.choices import LUMA
 from .decoding import Source, decode, orientation_of
 from .ranges import PLAIN, Ranges, Survey, range_of
 from .raster import Raster
 from .tiff import Page
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow makes grey
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -140,7 +140,7 @@ def _deep_pixels(
     alpha = np.ones_like(levels[..., :1]) if raster.alpha is None else raster.alpha
     colours = levels[..., :3] * alpha + (0 if channels == 4 else 255 * (1 - alpha))
     if channels == 1 and colours.shape[2] == 3:
-        colours = colours @ LUMA[:, None]
+        colours = colours @ np.array(LUMA, np.float32)[:, None]
 
     def fit(values: np.ndarray) -> np.ndarray:
         planes = (Image.fromarray(plane) for plane in np.moveaxis(values.astype(np.float32), 2, 0))

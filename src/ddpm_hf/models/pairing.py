@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from diffusers import UNet2DModel
 from torch import Tensor
 
+from ..runtime.choices import LUMA
 from ..runtime.devices import send
 from .notes import read_note, write_note
 
 GIVEN = "given"
 REDUCTIONS = {"downscale2": 2, "downscale4": 4}
-LUMA = (0.299, 0.587, 0.114)  # as Pillow makes grey
 
 
 @dataclass(frozen=True)

@@ -15,4 +15,5 @@ SAMPLERS = {
 }
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 CHANNEL_COUNTS = (1, 3, 4)
+LUMA = (0.299, 0.587, 0.114)  # as Pillow makes grey
 GRID_PICTURES = 100
