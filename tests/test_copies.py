@@ -179,6 +179,18 @@ class TestGuard:
         score = evaluate(tmp_path / "run", EvaluationConfig(metrics="copies", num_images=16), data)["copies"]
         assert score["value"] > 0.5 and score["is_copying"]
 
+    def test_a_picture_that_is_in_the_data_many_times_hides_no_copies(self, tmp_path, monkeypatch):
+        data = ((smooth(4, 0).clamp(-1, 1) + 1) * 127.5).byte()
+        shares = []
+
+        def measure(self, count):
+            shares.append(self.detector.measure(jittered(data[:1] / 127.5 - 1)).share)
+            return Copying(0.0, 0.0, count, False)
+
+        monkeypatch.setattr(copy_guard.CopyGuard, "measure_copying", measure)
+        train(quick_config(None, tmp_path, max_train_steps=1), data[[0] * 20 + [1, 2, 3]])
+        assert shares == [1]
+
     def test_a_grid_is_redrawn_where_it_holds_a_copy(self, pipe):
         grid = SampleGrid(pipe, 4, 2)
         first = grid.samples.clone()
