@@ -50,6 +50,11 @@ class TestMeasure:
         copying = detector_of(torch.cat([data, data + 0.004])).measure(jittered(data))
         assert (copying.share, copying.chance, copying.is_copying) == (1, 0, True)
 
+    def test_a_burst_of_all_but_equal_shots_hides_no_copies(self):
+        data = smooth(20, 0)
+        burst = data[:1] + 0.005 * torch.randn(100, 3, 16, 16, generator=seeded())
+        assert detector_of(torch.cat([burst, data])).measure(jittered(burst)).share == 1
+
     def test_mirrored_copies_count_if_the_run_mirrors(self):
         data = smooth(50, 0)
         assert [detector_of(data, mirrors=mirrors).measure(data.flip(3)).share for mirrors in (False, True)] == [0, 1]

@@ -79,6 +79,11 @@ def _tune_process(computes: bool) -> None:
     gc.set_threshold(100_000)  # the collector otherwise takes a sixth of the time that importing diffusers does
     if computes:
         keep_freed_memory()
+    if not sys.stderr.isatty():  # the libraries' bars would fill a log with carriage returns
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    # diffusers still passes huggingface_hub this argument, which users can do nothing about.
+    warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")
     # Pillow warns from 89 megapixels, which cameras exceed; `images.raster` holds the limit.
     warnings.filterwarnings("ignore", ".*decompression bomb")
 

@@ -6,15 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..data.cache import Pictures
-from ..data.rows import Source, evenly_spaced
-from ..data.splits import HELD_OUT_SPLITS
-from ..data.training_set import withheld_indices
 from ..likelihood import Estimator
 from ..models.classes import no_class
-from ..models.notes import read_note
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import usual_batch_size
+from .held_out import PREFERRED_SPLITS, select
 from .samples import Scoring, class_labels, describe_data
 from .spread import Tick, over_pictures
 
@@ -28,12 +24,9 @@ def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, see
     """
     config, count = scoring.config, count or DEFAULT_PICTURES
     conditional = bool(pipeline.class_names) and no_class(pipeline.unet) is None
-    source = scoring.open(need_labels=conditional, prefer=("test", *HELD_OUT_SPLITS, "train"))
-    is_unseen = source.split in HELD_OUT_SPLITS
-    withheld = trained_pictures(scoring, pipeline, source) if seeks_unseen and not is_unseen else None
-    pictures = withheld or scoring.read(source.head(count), pipeline)
-    indices = withheld_indices(pictures) if withheld else np.arange(len(pictures))
-    indices = indices[evenly_spaced(len(indices), count)]
+    source = scoring.open(need_labels=conditional, prefer=PREFERRED_SPLITS)
+    selection = select(scoring, pipeline, source, count, seeks_unseen)
+    pictures, indices = selection.pictures, selection.indices
     estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:
@@ -45,12 +38,5 @@ def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, see
     batch_size = config.batch_size or usual_batch_size(pipeline)
     measured = over_pictures(scoring.processes, job, len(indices), batch_size, "Bound", estimator.evaluations)
     bound = asdict(estimator.summarise(measured))
-    about = {"conditional": conditional, "held_out": is_unseen or bool(withheld)}
+    about = {"conditional": conditional, "held_out": selection.is_held_out}
     return {"value": bound.pop("bpd"), **bound, **about, **describe_data(source, pictures)}
-
-
-def trained_pictures(scoring: Scoring, pipeline: DDPMPipeline, source: Source) -> Pictures | None:
-    """All the pictures, if they are the very ones from which the model's run held some out."""
-    digest = (read_note(pipeline.unet, "training") or {}).get("data_digest")
-    pictures = scoring.read(source, pipeline) if digest else None
-    return pictures if pictures and pictures.digest.startswith(str(digest)) else None

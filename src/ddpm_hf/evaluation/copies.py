@@ -27,7 +27,6 @@ MAX_SIDE = 32  # pictures are compared at about this size
 # Pictures this close, as a share of the distance between two random ones, are one picture saved twice.
 SAME_PICTURE = 0.08
 LEAST_DIFFERENCE = 2 / 127.5
-NEIGHBOURS = 16
 PROBES = 256
 VALUES_AT_ONCE = 2**22
 
@@ -91,29 +90,26 @@ class CopyDetector:
         return _share(ratios, limit) > chance + max(tolerated, STANDARD_ERRORS * error)
 
     def _ratios(self, queries: Tensor, leave_out: bool) -> Tensor:
-        distances, contrast = self._nearest(queries, leave_out)
-        first = distances[:, :1]
-        second = torch.where(distances > first + self.same, distances, math.inf).amin(1)
+        first, contrast = self._nearest(queries, torch.full((len(queries),), self.same if leave_out else -1.0))
+        # Any number of pictures may be the nearest one saved again, so the next is sought beyond them all.
+        second, _ = self._nearest(queries, first + self.same)
         # With no other picture to go by, one with as much contrast would be about this far.
-        has_others = distances[:, -1].isfinite() | second.isfinite()
-        second = torch.where(has_others, second.minimum(distances[:, -1]), math.sqrt(2) * contrast)
-        is_distinctive = (contrast > self.same) & (second > 2 * self.same) & first[:, 0].isfinite()
-        return torch.where(is_distinctive, first[:, 0] / second, 1.0)
+        second = torch.where(second.isfinite(), second, math.sqrt(2) * contrast)
+        is_distinctive = (contrast > self.same) & (second > 2 * self.same) & first.isfinite()
+        return torch.where(is_distinctive, first / second, 1.0)
 
-    def _nearest(self, queries: Tensor, leave_out: bool) -> tuple[Tensor, Tensor]:
-        """Root mean square distances to the nearest pictures, (B, NEIGHBOURS), and the contrast of the nearest."""
-        distances = torch.full((len(queries), NEIGHBOURS), math.inf)
-        contrasts = torch.zeros_like(distances)
+    def _nearest(self, queries: Tensor, beyond: Tensor) -> tuple[Tensor, Tensor]:
+        """For each query, the root mean square distance to the nearest picture `beyond` a limit, and its contrast."""
+        least = torch.full_like(beyond, math.inf)
+        contrast = torch.zeros_like(beyond)
         for batch in self._batches(self.indices):
             x = self.shrunk(self.read(batch))
             x = torch.cat([x, x.flip(3)]) if self.mirrors else x
-            found = torch.cdist(queries.flatten(1), x.flatten(1)) / math.sqrt(x[0].numel())
-            if leave_out:
-                found.masked_fill_(found < self.same, math.inf)
-            contrast = x.var((2, 3), correction=0).mean(1).sqrt().expand_as(found)
-            distances, order = torch.cat([distances, found], dim=1).topk(NEIGHBOURS, largest=False)
-            contrasts = torch.cat([contrasts, contrast], dim=1).gather(1, order)
-        return distances, contrasts[:, 0]
+            distances = torch.cdist(queries.flatten(1), x.flatten(1)) / math.sqrt(x[0].numel())
+            found, rows = distances.masked_fill_(distances <= beyond[:, None], math.inf).min(1)
+            contrast = torch.where(found < least, x[rows].var((2, 3), correction=0).mean(1).sqrt(), contrast)
+            least = least.minimum(found)
+        return least, contrast
 
     def _batches(self, indices: np.ndarray) -> list[np.ndarray]:
         return np.split(indices, range(self.batch_size, len(indices), self.batch_size))

@@ -6,17 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.splits import HELD_OUT_SPLITS
-from ..data.training_set import read_conditions, withheld_indices
+from ..data.training_set import read_conditions
 from ..errors import InputError, flag
 from ..models.pairing import GIVEN, Pairing, resized
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import Series
 from ..runtime.devices import compute_dtype
 from . import statistics
-from .bound import trained_pictures
 from .config import PAIRED_METRICS, PUBLISHED_DINO, SMALL_DINO
 from .features import dinov2
+from .held_out import PREFERRED_SPLITS, select
 from .samples import Scoring, class_labels, describe_data
 from .spread import Tick, over_pictures
 
@@ -42,17 +41,13 @@ def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> d
     names = list(PAIRED_METRICS) if config.metrics is None else config.names
     if others := [name for name in names if name not in PAIRED_METRICS]:
         raise InputError(f"a paired model has no {others[0]}; its scores are {' and '.join(PAIRED_METRICS)}")
-    source = scoring.open(knows_classes=bool(pipeline.class_names), prefer=("test", *HELD_OUT_SPLITS, "train"))
+    source = scoring.open(knows_classes=bool(pipeline.class_names), prefer=PREFERRED_SPLITS)
     if (pairing.kind == GIVEN) != (source.conditions is not None):
         way = f"{flag('condition_dir')} or {flag('condition_column')}"
         raise InputError(f"this model needs {way}" if pairing.kind == GIVEN else f"this model takes no {way}")
-    count = config.num_images or DEFAULT_PAIRS
-    is_unseen = source.split in HELD_OUT_SPLITS
-    trained = None if is_unseen else trained_pictures(scoring, pipeline, source)
-    part = source if trained else source.head(count)
-    pictures = trained or scoring.read(part, pipeline)
-    indices = withheld_indices(pictures)[:count] if trained else np.arange(len(pictures))
-    given = read_conditions(part, config, pictures.size, pairing)
+    selection = select(scoring, pipeline, source, config.num_images or DEFAULT_PAIRS, seeks_withheld=True)
+    pictures, indices = selection.pictures, selection.indices
+    given = read_conditions(selection.part, config, pictures.size, pairing)
     labels = class_labels(pipeline, source, pictures.labels[indices]) if pipeline.class_names else []
     network = None
     if "fd_dinov2" in names and (config.metrics or len(indices) > statistics.NEIGHBOURS):
@@ -73,7 +68,7 @@ def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> d
     series = Series(pipeline, config)
     ours, plain, real = over_pictures(scoring.processes, job, len(indices), series.batch_size, "Pairs").unbind(1)
     about = {"count": len(indices), "real_count": len(indices), "sampler": config.sampler, "steps": series.steps}
-    about |= {"held_out": is_unseen or bool(trained), **describe_data(source, pictures)}
+    about |= {"held_out": selection.is_held_out, **describe_data(source, pictures)}
     scores = {"psnr": {"value": float(ours[:, 0].mean()), "baseline": float(plain[:, 0].mean()), **about}}
     if network:
         if len(indices) <= statistics.NEIGHBOURS:

@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,8 +73,7 @@ class CopyGuard(TrainCallback):
         data = self.task.data
         held_out = data.held_out_samples(data.held_out_indices[:HELD_OUT_PROBES])
         side = LATENT_SIDE if data.latents else MAX_SIDE
-        distinct = np.intersect1d(data.indices, data.pictures.distinct)  # duplicates would fill the nearest places
-        return CopyDetector(data.samples, distinct, held_out, self.task.settings.random_flip, side)
+        return CopyDetector(data.samples, data.indices, held_out, self.task.settings.random_flip, side)
 
     def measure_copying(self, count: int) -> Copying:
         """Each class gets as many samples, since a small one is learnt by heart first."""

@@ -51,7 +51,7 @@ def credit_autoencoder(config: TrainConfig, pipeline: DDPMPipeline) -> None:
         hub_id, card = name, Origin.of(name, config.cache_dir).card
     elif all(Path(name, file).is_file() for file in ("config.json", README)):
         card = CardText.read(Path(name, README))
-    note = {"id": hub_id, "license": card and card.metadata.get("license"), "picture_shape": pipeline.picture_shape}
+    note = {"id": hub_id, "license": card and card.metadata.get("license")}
     write_note(pipeline.unet, "autoencoder", note)
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from PIL import Image
 
+from ....data.rows import evenly_spaced
 from ....data.training_set import TrainingSet
 from ....errors import InputError, flag
 from ....images import grid, to_pil
@@ -60,7 +60,8 @@ def preview(pipeline: DDPMPipeline, pairing: Pairing, data: TrainingSet, count: 
     """Condition, sample and truth, for held-out pairs if there are any."""
     is_held_out = len(data.held_out_indices) > 0
     pictures = data.held_out if is_held_out else data.pictures
-    indices = _spread(data.held_out_indices if is_held_out else data.indices, count)
+    indices = data.held_out_indices if is_held_out else data.indices
+    indices = indices[evenly_spaced(len(indices), count)]
     truths = pictures.batch(indices)
     conditions = data.conditions_of(pairing, indices, is_held_out)
     labels = [ClassIndex(label) if label >= 0 else None for label in pictures.labels[indices].tolist()]
@@ -73,9 +74,5 @@ def preview(pipeline: DDPMPipeline, pairing: Pairing, data: TrainingSet, count: 
 
 def novel_conditions(pairing: Pairing, data: TrainingSet, count: int) -> torch.Tensor:
     """Training conditions upside down. A sample rightly resembles the target of its condition, and these have none."""
-    return data.conditions_of(pairing, _spread(data.indices, count)).flip(2, 3)
-
-
-def _spread(indices: np.ndarray, count: int) -> np.ndarray:
-    """From all over the data, which is often sorted by class."""
-    return indices[:: max(1, len(indices) // count)][:count]
+    indices = data.indices[evenly_spaced(len(data.indices), count)]
+    return data.conditions_of(pairing, indices).flip(2, 3)

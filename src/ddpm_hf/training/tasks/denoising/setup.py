@@ -87,15 +87,15 @@ def _set_up(start: Start[TrainConfig], dataset: Any, unet: UNet2DModel | None, l
         settings = settle_resumed(settings, earlier)
     else:
         _record_start(config, settings, data, pipeline)
+    is_new = point.pipeline is None
+    if is_new and pipeline.is_latent:
+        latents.credit_autoencoder(config, pipeline)
     if not earlier or settings.progress(earlier["step"], earlier["seconds"]) < 1:
         converted = pipeline.encoding.converted if earlier else bool(config.channels or point.channels)
         _record(pipeline, settings, data, converted)
         facts.record_settings(pipeline, settings, device)
         _announce(start, pipeline, data, settings)
     if pipeline.is_latent:
-        is_new = point.pipeline is None
-        if is_new:
-            latents.credit_autoencoder(config, pipeline)
         data = latents.with_latents(data, pipeline, settings.random_flip, is_new, config, device)
     return DenoisingTask(pipeline, settings, device, data, loss, [config.model_config_name_or_path])
 
