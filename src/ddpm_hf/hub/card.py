@@ -157,6 +157,8 @@ def _pictures(model: SavedModel) -> dict[str, Any]:
 def _sampling(model: SavedModel, whole_chain: bool) -> dict[str, Any]:
     """How the snippet samples: in a student's own steps, or on DPM-Solver++ where that knows the schedule."""
     scheduler, student = model.scheduler, model.note("student")
+    guide = model.note("guide") or {}
+    scale = guide.get("scale")
     timesteps = int(scheduler.get("num_train_timesteps", 1000))
     is_linear = scheduler.get("beta_schedule") in ("linear", "scaled_linear")
     solves = (
@@ -168,6 +170,7 @@ def _sampling(model: SavedModel, whole_chain: bool) -> dict[str, Any]:
         "student": student,
         "timesteps": timesteps,
         "solves": solves,
+        "guide": guide and {"steps": guide.get("steps"), "scale": scale if isinstance(scale, Real) else 1},
         "steps": _whole(student.get("steps")) if student else SNIPPET_STEPS if solves else timesteps,
         "learns_variance": str(scheduler.get("variance_type")).startswith("learned"),
     }

@@ -10,7 +10,7 @@ from PIL import Image
 from ..errors import InputError
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.model_folder import ModelFolder
-from ..runs.names import AUTOENCODER_FILES, INDEX, LICENCE_FILES, SAMPLES
+from ..runs.names import INDEX, LICENCE_FILES, OPTIONAL_MODEL_FILES, SAMPLES
 from .card import SavedModel, address_of, as_generated, render_card, update_card, without_our_scores
 from .card_text import CardText
 from .grids import is_safe_to_show, sample_grid
@@ -44,8 +44,9 @@ def export(
         else:
             card = new_card(staging) if new_card else render_card(SavedModel.read(staging), repo_id)
             (staging / _name_for_new_card(folder)).write_bytes(card.encode())
-        # Without its index, a model that is half the old one and half the new cannot be opened.
-        stale = [SAMPLES] if continues else [INDEX, SAMPLES, *AUTOENCODER_FILES, *LICENCE_FILES, *filter(None, [name])]
+        stale = [SAMPLES, *(file for file in OPTIONAL_MODEL_FILES if not (staging / file).exists())]
+        if not continues:  # without its index, a model that is half the old one and half the new cannot be opened
+            stale += [INDEX, *LICENCE_FILES, *filter(None, [name])]
         folder.commit(staging, replacing=stale, merged=merged)
 
 

@@ -21,7 +21,7 @@ from .card_text import CardText
 
 # Weights of any kind, and the files that list their shards.
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|ckpt|pt|pth|msgpack|onnx|h5)(\.index(\.\w+)?\.json)?")
-_OUR_WEIGHTS = re.compile(r"(unet/)?diffusion_(pytorch|flax)_model\b.*")
+_OUR_WEIGHTS = re.compile(r"(unet/|guide/)?diffusion_(pytorch|flax)_model\b.*")
 
 
 def card_digest(card: CardText) -> str:

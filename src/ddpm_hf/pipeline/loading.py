@@ -80,6 +80,8 @@ def open_model(
 ) -> DDPMPipeline:
     """A pipeline for a job's own use. One that is given shares its parts, and so stays on its device."""
     device = start_processes(options).device
+    if isinstance(model, DDPMPipeline):
+        return model.with_parts()
     if isinstance(model, diffusers.DiffusionPipeline):
         return DDPMPipeline(**model.components)
     return load_pipeline(model, cache_dir, device, options.allow_pickle)

@@ -1,5 +1,6 @@
 """`DDPMPipeline`: stock's call, and more by keyword."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from ..images import Encoding, Given, to_pil, to_unit
 from ..models import autoencoder
 from ..models.classes import as_list, class_names
 from ..models.execution import Network, NetworkCache, device_of
+from ..models.guide import Guide
 from ..models.notes import read_note
 from ..models.pairing import Pairing
 from ..runtime.choices import SAMPLERS
@@ -25,7 +27,7 @@ from ..runtime.devices import compute_dtype
 from ..samplers import Denoiser, Sampler
 from ..scheduler import DDPMScheduler
 from ..unet import sample_shape
-from . import chains, conditions, figures, saving, tuning
+from . import chains, conditions, figures, guidance, saving, tuning
 from .chains import Generators
 from .editing import Edit
 
@@ -39,11 +41,15 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         unet: The network.
         scheduler: Any diffusers scheduler. Stock's `DDPMScheduler` is replaced by ours, with the same settings.
         vqvae: The autoencoder of a latent model, under the name that stock's `LDMPipeline` has for it.
+
+    Attributes:
+        guide: An earlier state of the network, for autoguidance, or None. It is saved and loaded with the model.
     """
 
     unet: UNet2DModel
     scheduler: Any
     vqvae: AutoencoderKL | None
+    guide: Guide | None = None
     model_cpu_offload_seq = "unet->vqvae"
     _optional_components = ["vqvae"]
     _callback_tensor_inputs = ("latents", "pred_original_sample")
@@ -71,6 +77,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
         class_labels: Any = None,
         guidance_scale: float = 1.0,
+        autoguidance_scale: float | None = None,
         image: Given | None = None,
         strength: float | None = None,
         mask_image: Given | None = None,
@@ -94,6 +101,8 @@ class DDPMPipeline(diffusers.DDPMPipeline):
             callback_on_step_end_tensor_inputs: Its tensors: `latents`, `pred_original_sample` or both.
             class_labels: Names or positions; one for all pictures, or one for each.
             guidance_scale: Classifier-free guidance; 1 is none.
+            autoguidance_scale: Guidance by the model's `guide`; 1 is none. Default: the guide's own scale with the
+                `fast` sampler, and otherwise 1.
             image: Pictures to start from: files, PIL images, or arrays as `output_type` describes them.
             strength: 0 keeps `image` and 1 ignores it. Default: 0.5, or 1 with a mask.
             mask_image: White where `image` is to be repainted.
@@ -117,7 +126,9 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         given = {"class_labels": as_list(class_labels), "condition_image": paired, "latents": latents}
         count = _batch_size(batch_size, **edited, **given)
         noise = chains.noise_source(self, generator, count)
-        denoiser = self.denoiser(count, precision, class_labels, guidance_scale, paired)
+        if autoguidance_scale is None:
+            autoguidance_scale = guidance.usual_scale(self, name)
+        denoiser = self.denoiser(count, precision, class_labels, guidance_scale, paired, autoguidance_scale)
         x = chains.starting_noise(self, count, noise, latents)
         if edit and edit.strength == 0:
             x = edit.pictures.expand(count, -1, -1, -1)
@@ -155,11 +166,13 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         class_labels: Any = None,
         guidance_scale: float = 1.0,
         condition_image: Given | None = None,
+        autoguidance_scale: float = 1.0,
     ) -> Denoiser:
         """The network as a function of x_t and t, for `count` pictures. The other arguments are those of a call."""
         conditioning = conditions.conditioning_for(self, count, class_labels, condition_image)
         unguided = conditions.unguided(self, conditioning, class_labels is not None, guidance_scale)
-        return Denoiser(self.network(precision), conditioning, unguided, guidance_scale)
+        network = guidance.autoguided(self, self.network(precision), autoguidance_scale)
+        return Denoiser(network, conditioning, unguided, guidance_scale)
 
     def network(self, precision: str = "auto") -> Network:
         """The UNet on the fastest path at hand, as `network(x_t, t, conditioning)`."""
@@ -190,7 +203,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         """As diffusers' own, except that pickled weights load only with `use_safetensors=False`."""
         location = os.path.expanduser(pretrained_model_name_or_path)
         try:
-            return super().from_pretrained(location, **{"use_safetensors": True} | kwargs)
+            pipe = super().from_pretrained(location, **{"use_safetensors": True} | kwargs)
         except OSError as error:
             if "safetensors" not in str(error) or "use_safetensors" in kwargs:
                 raise
@@ -198,6 +211,8 @@ class DDPMPipeline(diffusers.DDPMPipeline):
                 f"{pretrained_model_name_or_path} has no readable safetensors weights. If it has a pickled .bin "
                 "that you trust, convert it with from_pretrained(..., use_safetensors=False).save_pretrained(...)"
             ) from error
+        pipe.guide = guidance.load_guide(pipe, location, kwargs)
+        return pipe
 
     def save_pretrained(self, save_directory: Any, safe_serialization: bool = True, *args: Any, **kwargs: Any) -> None:
         """As diffusers' own, except that it never writes a pickle or a local name."""
@@ -206,7 +221,14 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         saving.forget_local_names(self.components)
         folder = Path(save_directory).expanduser()
         with saving.writing_weights(folder):
+            guidance.save_guide(self, folder)
             super().save_pretrained(str(folder), True, *args, **kwargs)
+
+    def with_parts(self, **parts: Any) -> "DDPMPipeline":
+        """Another pipeline of the same model and guide, which shares all but these `parts`."""
+        other = DDPMPipeline(**self.components | parts)
+        other.guide = self.guide
+        return other
 
     def to_json_string(self) -> str:
         """The text of `model_index.json`."""
@@ -215,6 +237,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """As diffusers' own."""
         self._networks = NetworkCache()  # or its graphs would hold on to the old device's memory
+        self.guide = copy.copy(self.guide)  # likewise
         return super().to(*args, **kwargs)
 
     @property

@@ -84,6 +84,7 @@ class Series:
             precision=options.precision,
             class_labels=labels,
             guidance_scale=options.guidance_scale,
+            autoguidance_scale=options.autoguidance_scale,
             condition_image=self._conditions_for(numbers),
             **self.arguments,
         )[0]

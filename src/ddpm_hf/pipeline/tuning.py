@@ -10,7 +10,7 @@ from ..images import Given
 from ..models.classes import ClassIndex
 from ..models.notes import write_note
 from ..samplers import tuning
-from . import chains, conditions
+from . import chains, conditions, guidance
 
 if TYPE_CHECKING:
     from .pipeline import DDPMPipeline
@@ -50,7 +50,7 @@ def tune(
     labels = [ClassIndex(number % classes) for number in range(num_images)] if classes else None
     paired = conditions.read_conditions(pipe, condition_image)
     paired = None if paired is None else paired[torch.arange(num_images) % len(paired)]
-    denoiser = pipe.denoiser(num_images, precision, labels, condition_image=paired)
+    denoiser = pipe.denoiser(num_images, precision, labels, 1.0, paired, guidance.usual_scale(pipe))
     fits = tuning.tune(denoiser, pipe.diffusion, x, step_counts, pipe.progress_options.get("disable", False))
     plans = {str(count): fit.plan.to_json() for count, fit in fits.items()}
     record = {"signature": chains.fit_signature(pipe, denoiser), "plans": plans} if plans else None

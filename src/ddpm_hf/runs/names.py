@@ -8,6 +8,9 @@ WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 MODEL_FILES = (INDEX, UNET_CONFIG, WEIGHTS, SCHEDULER_CONFIG)
 AUTOENCODER_FILES = ("vqvae/config.json", "vqvae/diffusion_pytorch_model.safetensors")
+GUIDE = "guide"  # no part of the index, so stock diffusers neither loads nor downloads it
+GUIDE_FILES = (f"{GUIDE}/config.json", f"{GUIDE}/diffusion_pytorch_model.safetensors")
+OPTIONAL_MODEL_FILES = (*AUTOENCODER_FILES, *GUIDE_FILES)
 
 README = "README.md"
 CARD_BESIDE_README = "model_card.md"

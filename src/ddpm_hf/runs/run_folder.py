@@ -33,8 +33,14 @@ def read_marker(root: Path) -> dict[str, Any]:
 def read_run_state(checkpoint: Path) -> dict[str, Any]:
     """A checkpoint's state in today's format."""
     state = read_state(checkpoint)
-    if state["format_version"] > 1:
-        return state
+    if state["format_version"] < 2:
+        state |= {"settings": _settings_of_format_1(checkpoint, state)}
+    if state["format_version"] < 3:
+        state |= {"settings": {"autoguidance": False} | state["settings"]}
+    return state
+
+
+def _settings_of_format_1(checkpoint: Path, state: dict[str, Any]) -> dict[str, Any]:
     # The first releases left some of the settings to the run's folder.
     flags = {} if "checkpointing_steps" in state["settings"] else read_marker(checkpoint.absolute().parent)
     # They took these where they had no effect, which is refused now.
@@ -42,7 +48,7 @@ def read_run_state(checkpoint: Path) -> dict[str, Any]:
         flags.pop(name, None)
     implied = {"class_conditional": state["data"]["labels"] is not None, "has_own_loss": False}
     implied |= {"augment": False, "allow_copies": False, "has_default_length": False}
-    return state | {"settings": flags | implied | state["settings"]}
+    return flags | implied | state["settings"]
 
 
 class RunFolder(ModelFolder):

@@ -100,6 +100,9 @@ class SamplingOptions(Options):
     sampler: str = option("fast", "how to sample; `ddpm` is the paper's chain", choices=[*SAMPLERS], group="sampling")
     num_inference_steps: int | None = option(None, f"sampling steps (default: {_USUAL_STEPS})", within=(1,))
     guidance_scale: float = option(1.0, "above 1, follow the class or condition more closely", within=(0,))
+    autoguidance_scale: float | None = option(
+        None, "how far the model's guide improves samples; 1 turns it off (default: the model's own)", within=(0,)
+    )
     precision: str = option("auto", "the number format that the networks compute in", choices=PRECISIONS)
     batch_size: int | None = option(None, "pictures at once (default: as many as suit the hardware)", within=(1,))
     seed: int = option(0, "fixes every random draw", within=(0,))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..models.conditioning import UNCONDITIONAL, Conditioning
+from ..models.guide import lead_away
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,10 @@ class Denoiser:
     def __call__(self, x: Tensor, t: Any) -> Tensor:
         if self.unguided is None:
             return self.network(x, t, self.conditioning)
-        # Classifier-free guidance (Ho and Salimans 2022), on the mean and not on a learned variance.
+        # Classifier-free guidance (Ho and Salimans 2022).
         both = self.conditioning.join(self.unguided)
         output, unguided = self.network(torch.cat([x, x]), t, both).chunk(2)
-        channels = x.shape[1]
-        output[:, :channels] += (self.guidance_scale - 1) * (output - unguided)[:, :channels]
-        return output
+        return lead_away(output, unguided, self.guidance_scale, x.shape[1])
 
 
 @dataclass

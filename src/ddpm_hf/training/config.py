@@ -153,6 +153,9 @@ class TrainConfig(RunConfig, DataConfig):
         None, "preview every so many epochs (default: as often as costs 2% of the run's time)", within=(1,)
     )
     ddpm_num_inference_steps: int | None = option(None, "sampling steps for a preview (default: 15)", within=(1,))
+    autoguidance: bool | None = option(
+        None, "save an earlier state as a guide, which improves samples (default: in the fast recipe, from scratch)"
+    )
     tune: bool | None = option(None, "fit the fast sampler at the end (default: if that adds under 5% to the time)")
 
     data_credit: str | None = option(None, "who made the pictures, for the card", group="publishing")

@@ -36,6 +36,7 @@ class Recipe:
     train_batch_size: int
     random_flip: bool
     augment: bool
+    autoguidance: bool
     loss: str
     max_train_steps: int | None
     max_train_minutes: float | None = None
@@ -89,6 +90,7 @@ def _paper(config: TrainConfig, situation: Situation) -> Recipe:
         train_batch_size=max(1, batch // (situation.processes * (config.gradient_accumulation_steps or 1))),
         random_flip=True,
         augment=False,
+        autoguidance=False,
         loss=_plain_loss(situation),
         max_train_steps=steps,
     )
@@ -111,6 +113,7 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         train_batch_size=batch,
         random_flip=False,
         augment=not config.allow_copies,
+        autoguidance=not situation.fine_tunes,
         loss="balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
         max_train_steps=min(steps, steps_for_the_data),
         ema_exponent=FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,

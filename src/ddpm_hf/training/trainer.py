@@ -25,6 +25,10 @@ AGREEMENT_SECONDS = 0.5
 CALLBACK_PREFIX = "callbacks/"
 
 
+def tensors_under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
 class Trainer:
     """Advances `state` to the end of the run. Only the first process has callbacks.
 
@@ -69,7 +73,7 @@ class Trainer:
         own = {name: value for name, value in tensors.items() if not name.startswith(CALLBACK_PREFIX)}
         self.stepper.updater.load_state_dict(own)
         for prefix, callback in self._named_callbacks().items():
-            if part := {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}:
+            if part := tensors_under(prefix, tensors):
                 callback.load_state_dict(part)
 
     def _named_callbacks(self) -> dict[str, TrainCallback]:

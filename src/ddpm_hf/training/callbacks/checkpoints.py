@@ -64,8 +64,9 @@ class Checkpoints(TrainCallback):
     def _disk_needs(self, state: TrainState) -> str:
         """A new checkpoint, and a new model at the top, are written before the old ones go."""
         weights = _bytes_of(state.pipeline.unet)
-        model = weights + _bytes_of(state.pipeline.vqvae)
-        checkpoint = model + weights * (2 if state.settings.optimizer == "muon" else 3)
+        in_model, in_state = self.trainer.task.further_networks
+        model = weights * (1 + in_model) + _bytes_of(state.pipeline.vqvae)
+        checkpoint = model + weights * (in_state + (2 if state.settings.optimizer == "muon" else 3))
         steps, every = state.settings.max_train_steps, state.settings.checkpointing_steps
         if self.limit is None and not (steps and every):
             return f"{_megabytes(checkpoint)} for each checkpoint"

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from ...errors import RunError, first_line, flag
 from ...hub.export import export
 from ...pipeline.pipeline import DDPMPipeline
-from ...runs.names import AUTOENCODER_FILES, MODEL_FILES, STATE_TENSORS
+from ...runs.names import MODEL_FILES, OPTIONAL_MODEL_FILES, STATE_TENSORS
 from ...runs.run_folder import RunFolder
 from ...runtime.storage import follow_umask
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def _what_is_kept() -> str:
@@ -29,13 +31,13 @@ def _what_is_kept() -> str:
 
 def host_copy(pipeline: DDPMPipeline) -> DDPMPipeline:
     """One that training does not change. Its weights never take room on the device."""
-    parts = {"unet": _host_network(pipeline.unet), "scheduler": copy.deepcopy(pipeline.scheduler)}
+    parts = {"unet": host_network(pipeline.unet), "scheduler": copy.deepcopy(pipeline.scheduler)}
     if pipeline.vqvae is not None and pipeline.vqvae.device.type != "cpu":
-        parts["vqvae"] = _host_network(pipeline.vqvae)
-    return DDPMPipeline(**pipeline.components | parts)
+        parts["vqvae"] = host_network(pipeline.vqvae)
+    return pipeline.with_parts(**parts)
 
 
-def _host_network(network: nn.Module) -> nn.Module:
+def host_network(network: Module) -> Module:
     return copy.deepcopy(network, {id(parameter): _on_host(parameter) for parameter in network.parameters()})
 
 
@@ -126,6 +128,6 @@ def _save_finite(pipeline: DDPMPipeline, tensors: dict[str, Tensor], folder: Pat
 
 
 def _copy_model(checkpoint: Path, target: Path) -> None:
-    for name in (*MODEL_FILES, *(name for name in AUTOENCODER_FILES if (checkpoint / name).exists())):
+    for name in (*MODEL_FILES, *(name for name in OPTIONAL_MODEL_FILES if (checkpoint / name).exists())):
         (target / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(checkpoint / name, target / name)

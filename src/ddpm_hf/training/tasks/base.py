@@ -35,6 +35,7 @@ class Task(ABC):
 
     can_be_recorded = False  # whether `loss` reads no value on the host, so that a CUDA graph can replay it
     epoch_size: int | None = None  # pictures in one pass over the data, if there is data
+    further_networks = (0, 0)  # copies of the weights that the task adds to a model, and to a checkpoint's state
 
     def __init__(self, pipeline: DDPMPipeline, settings: RunSettings, device: torch.device) -> None:
         self.pipeline = pipeline.to(device)

@@ -21,7 +21,8 @@ from ...callbacks.progress import announce
 from ...callbacks.writer import host_copy
 from ...facts import update_facts
 from ...state import TrainState
-from ...trainer import Trainer
+from ...trainer import Trainer, tensors_under
+from .guides import guide_tensors, restored_guide
 from .pairs import novel_conditions
 
 if TYPE_CHECKING:
@@ -136,14 +137,17 @@ class CopyGuard(TrainCallback):
             return {}
         record = json.dumps([self.counted_step, self.streak, self.kept_facts])
         tensors = {"record": torch.tensor(list(record.encode()), dtype=torch.uint8)}
-        weights = self.kept.unet.state_dict() if self.kept else {}
-        return tensors | {f"kept/{name}": value for name, value in weights.items()}
+        if self.kept:
+            tensors |= {f"kept/{name}": value for name, value in self.kept.unet.state_dict().items()}
+            tensors |= {f"guide/{name}": value for name, value in guide_tensors(self.kept.guide).items()}
+        return tensors
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         self.counted_step, self.streak, self.kept_facts = json.loads(bytes(tensors.pop("record").tolist()))
         if tensors:
             self.kept = host_copy(self.task.pipeline)
-            self.kept.unet.load_state_dict({name.removeprefix("kept/"): value for name, value in tensors.items()})
+            self.kept.unet.load_state_dict(tensors_under("kept/", tensors))
+            self.kept.guide = restored_guide(self.kept.unet, tensors_under("guide/", tensors))
 
     @property
     def _gives_up(self) -> bool:

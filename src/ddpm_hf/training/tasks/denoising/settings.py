@@ -28,6 +28,7 @@ class DenoisingSettings(RunSettings):
     recipe: str
     loss: str
     ddpm_num_inference_steps: int | None
+    autoguidance: bool
     tune: bool | None
     data_credit: str | None
 

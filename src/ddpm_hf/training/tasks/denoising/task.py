@@ -29,6 +29,7 @@ from ..base import Batch, NetworkCall, Task
 from . import pairs
 from .batches import Batches
 from .copy_guard import CopyGuard
+from .guides import GuideKeeper
 from .resuming import describe_data
 from .settings import DenoisingSettings
 from .validation import held_out_loss
@@ -80,6 +81,10 @@ class DenoisingTask(Task):
         self._guard: CopyGuard | None = None
         if settings.augment:
             self.network.learn_augmentation()
+        if settings.autoguidance:
+            self.further_networks = 1, 1
+        else:
+            pipeline.guide = None
 
     def batch(self, step: int, images_seen: int, slot: int) -> Batch:
         epochs = self.epochs(images_seen)
@@ -114,7 +119,7 @@ class DenoisingTask(Task):
 
     def callbacks(self, trainer: Trainer) -> list[TrainCallback]:
         self._guard = CopyGuard(self, trainer)
-        return [self._guard]
+        return [GuideKeeper(self.pipeline), self._guard] if self.settings.autoguidance else [self._guard]
 
     def exported(self) -> DDPMPipeline:
         return self._guard.exported() if self._guard else self.pipeline

@@ -1,0 +1,64 @@
+"""Autoguidance (Karras et al. 2024): sampling is led away from an earlier state of the same network.
+
+The earlier state makes the same errors as the final one, only larger. Going on along the line from its output through
+the final one's takes some of those errors away, and unlike classifier-free guidance that costs no variety.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from diffusers import UNet2DModel
+from torch import Tensor
+
+from .conditioning import UNCONDITIONAL, Conditioning
+from .execution import Network
+
+USUAL_SCALE = 2.5
+
+
+class Guide:
+    """The network's average as it was after `steps`, and the `scale` that samples take by default.
+
+    `unet` stays on the host and never changes, so pipelines may share a guide.
+    """
+
+    def __init__(self, unet: UNet2DModel, steps: int, scale: float = USUAL_SCALE) -> None:
+        self.unet = unet
+        self.steps = steps
+        self.scale = scale
+        self._built: dict[tuple[torch.device, torch.dtype], Network] = {}
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A copy leaves the packed weights and graphs behind."""
+        return Guide, (self.unet, self.steps, self.scale)
+
+    def network(self, device: torch.device, dtype: torch.dtype) -> Network:
+        if (device, dtype) not in self._built:
+            unet = self.unet if device.type == "cpu" else copy.deepcopy(self.unet).to(device)
+            self._built = {(device, dtype): Network(unet, dtype)}
+        return self._built[device, dtype]
+
+
+@dataclass(frozen=True)
+class Autoguided:
+    """Stands in for a `Network`, at twice its cost."""
+
+    network: Network
+    guide: Network
+    scale: float
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.network.fingerprint} {self.guide.fingerprint} {self.scale:g}"
+
+    def __call__(self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
+        output = self.network(x, t, conditioning)
+        return lead_away(output, self.guide(x, t, conditioning), self.scale, x.shape[1])
+
+
+def lead_away(output: Tensor, weaker: Tensor, scale: float, channels: int) -> Tensor:
+    """Extrapolate from `weaker` through `output`, in place. A learned variance, after `channels`, is left alone."""
+    output[:, :channels] += (scale - 1) * (output - weaker)[:, :channels]
+    return output
