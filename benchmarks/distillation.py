@@ -4,7 +4,7 @@ Other flags go to `ddpm-hf distill`. Students that are already finished are only
 """
 
 import argparse
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import diffusers
@@ -14,8 +14,10 @@ from judging import Judge, read
 from measuring import DEVICE, print_header, run_python, side_by_side, table
 
 from ddpm_hf import DDPMPipeline, load_pipeline
+from ddpm_hf.images import grid, to_pil
 
-STOCK_COUNTS = (4, 5, 6, 8, 10, 14, 20)
+STOCK_COUNTS = (4, 6, 8, 12, 20)
+GRID_PICTURES = 32
 
 
 def quiet(pipe):
@@ -28,9 +30,11 @@ def on_stock_solver(pipe, karras):
     return quiet(DDPMPipeline(**pipe.components | {"scheduler": solver}))
 
 
-def scored(judge, pipe, steps, count):
-    x = pipe(count, torch.Generator().manual_seed(0), steps, "pt").images
-    return judge.scores(x * 2 - 1)
+def scored(judge, pipe, steps, count, grid_file=None, **options):
+    x = pipe(count, torch.Generator().manual_seed(0), steps, "pt", **options).images * 2 - 1
+    if grid_file:
+        grid(to_pil(x[:GRID_PICTURES]), 8).save(grid_file)
+    return judge.scores(x)
 
 
 def speed(student, teacher, solver, steps):
@@ -49,41 +53,53 @@ def speed(student, teacher, solver, steps):
     return rows
 
 
+def compare_speed(student, distance, teacher, stock_distance):
+    """Against the fewest steps of stock's solver that match the student, or else the most that are tried."""
+    for count in STOCK_COUNTS:
+        karras = stock_distance(count, True) < stock_distance(count, False)
+        if (reached := stock_distance(count, karras)) <= distance:
+            break
+    table(
+        f"The student of {student.student_steps} steps has {distance:.0f}; DPM-Solver++ has {reached:.0f} at {count}",
+        ["Batch", "Student's ms", "Rival", "Rival's ms", "Sooner"],
+        speed(student, teacher, on_stock_solver(teacher, karras).scheduler, count),
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("teacher")
     parser.add_argument("data", help="real pictures to compare with")
-    parser.add_argument("--output_dir", type=Path, required=True, help="gets a folder for each student")
+    parser.add_argument("--output_dir", type=Path, required=True, help="gets each student, and a grid for each row")
     parser.add_argument("--steps", type=int, nargs="+", default=[3, 2, 1])
+    parser.add_argument("--teacher_steps", type=int, default=20)
     parser.add_argument("--samples", type=int, default=1000)
+    parser.add_argument("--real", type=int, default=2000, help="how many real pictures")
+    parser.add_argument("--skip_speed", action="store_true")
     args, flags = parser.parse_known_args()
     diffusers.logging.set_verbosity_error()
     print_header()
-    teacher = quiet(load_pipeline(args.teacher, device=DEVICE))
-    judge = Judge(read(args.data, teacher.picture_shape, 2000))
-    score = partial(scored, judge, count=args.samples)
-    best, recall = score(teacher, 20)
-    rows, stock = [["teacher", 20, round(best), "", f"{recall:.2f}"]], {}
     for steps in args.steps:
-        folder = args.output_dir / str(steps)
-        words = ["--output_dir", folder, "--num_inference_steps", steps, "--resume_from_checkpoint=latest", *flags]
-        run_python("-m", "ddpm_hf", "distill", args.teacher, *words)
-        student = quiet(load_pipeline(folder, device=DEVICE))
-        for name, pipe in (("teacher", teacher), ("student", student)):
-            distance, recall = score(pipe, steps)
-            rows.append([name, steps, round(distance), f"{distance / best - 1:+.0%}", f"{recall:.2f}"])
-        for count in STOCK_COUNTS:
-            for karras in (False, True):
-                if (count, karras) not in stock:
-                    stock[count, karras] = score(on_stock_solver(teacher, karras), count)[0]
-            karras = stock[count, True] < stock[count, False]
-            if stock[count, karras] <= distance:
-                break
-        table(
-            f"The student of {steps} steps has {distance:.0f}; DPM-Solver++ has {stock[count, karras]:.0f} at {count}",
-            ["Batch", "Student's ms", "Rival", "Rival's ms", "Sooner"],
-            speed(student, teacher, on_stock_solver(teacher, karras).scheduler, count),
-        )
+        words = ["--output_dir", args.output_dir / str(steps), "--num_inference_steps", steps, *flags]
+        run_python("-m", "ddpm_hf", "distill", args.teacher, "--resume_from_checkpoint=latest", *words)
+
+    teacher = quiet(load_pipeline(args.teacher, device=DEVICE))
+    score = partial(scored, Judge(read(args.data, teacher.picture_shape, args.real)), count=args.samples)
+    stock_distance = cache(lambda count, karras: score(on_stock_solver(teacher, karras), count)[0])
+    results = [
+        ("teacher", args.teacher_steps, *score(teacher, args.teacher_steps, grid_file=args.output_dir / "0.png"))
+    ]
+    if teacher.guide:
+        unguided = score(teacher, args.teacher_steps, autoguidance_scale=1)
+        results.append(("teacher without its guide", args.teacher_steps, *unguided))
+    for steps in args.steps:
+        student = quiet(load_pipeline(args.output_dir / str(steps), device=DEVICE))
+        distance, recall = score(student, steps, grid_file=args.output_dir / f"{steps}.png")
+        results.append(("student", steps, distance, recall))
+        if not args.skip_speed:
+            compare_speed(student, distance, teacher, stock_distance)
+    best = results[0][2]
+    rows = [[name, steps, round(fd), f"{fd / best - 1:+.0%}", f"{recall:.2f}"] for name, steps, fd, recall in results]
     table(f"{args.samples} samples", ["", "Steps", "Distance", "Over the teacher's", "Recall"], rows)
 
 

@@ -1,17 +1,22 @@
 """Students of a few steps."""
 
+import copy
 import re
 
 import diffusers
 import numpy as np
 import pytest
 import torch
-from support import assert_identical, cli, make_pipeline, quick_config, refusal, seeded, whole_state
+from support import assert_identical, cli, make_pipeline, quick_config, randomise, refusal, seeded, whole_state
 
 from ddpm_hf import DistillConfig, InputError, distill, load_pipeline, push, train
+from ddpm_hf.diffusion import Diffusion
+from ddpm_hf.models.guide import Guide
 from ddpm_hf.models.notes import write_note
+from ddpm_hf.samplers import Denoiser
 from ddpm_hf.training.tasks.distillation import student as students
 from ddpm_hf.training.tasks.distillation import task
+from ddpm_hf.training.tasks.distillation.matching import Matching
 
 LATEST = {"resume_from_checkpoint": "latest"}
 EXACT = {"output_type": "np", "precision": "fp32"}
@@ -151,3 +156,40 @@ def test_other_teachers(kind, pictures, small_autoencoder, tmp_path, monkeypatch
     snippet = re.search(r"```python\n(.*?)```", (tmp_path / "student/README.md").read_text(), re.S)[1]
     exec(snippet, scope := {})
     assert "ddpm_hf" not in snippet and scope["image"].size == (8, 8)
+
+
+def test_a_student_bakes_in_its_teachers_guide(tmp_path):
+    teacher = make_pipeline()
+    teacher.guide = Guide(randomise(copy.deepcopy(teacher.unet), seed=1), 512)
+    teacher.save_pretrained(tmp_path / "teacher")
+    options = {"num_inference_steps": 2, "train_batch_size": 16, "max_train_steps": 20, "learning_rate": 0.01}
+    student = quick(tmp_path / "teacher", tmp_path / "student", **options)
+    guided, plain = (teacher(16, seeded(), 12, autoguidance_scale=scale, **EXACT).images for scale in (None, 1))
+    ours = student(16, seeded(), **EXACT).images
+    assert student.guide is None and np.abs(ours - guided).mean() < np.abs(ours - plain).mean()
+    with pytest.raises(InputError, match="autoguidance_scale is 1"):
+        quick(tmp_path / "teacher", tmp_path / "student", autoguidance_scale=1, **LATEST)
+
+
+def test_matching_pulls_a_gaussian_student_towards_a_gaussian_teacher(pipe):
+    """With exact denoisers of N(mean, s²), the estimates differ by (1 - ᾱ) / (ᾱ s² + 1 - ᾱ) of the means' gap."""
+    diffusion = Diffusion(pipe.diffusion.betas, "sample")
+    matching = Matching(pipe, diffusion, torch.float32)
+    matching.teacher_diffusion = diffusion
+    t = matching.timesteps(8)
+    alpha_bar = diffusion.alpha_bar(t).view(-1, 1, 1, 1).float()
+    share = (1 - alpha_bar) / (alpha_bar * 0.25 + 1 - alpha_bar)
+
+    def exact(mean):
+        return lambda x_t, *_: share * mean + (1 - share) * x_t / alpha_bar.sqrt()
+
+    critic_mean = torch.tensor(0.3, requires_grad=True)
+    matching.critic = exact(critic_mean)
+    x0 = (0.3 + 0.5 * torch.randn(8, 3, 8, 8, generator=seeded())).requires_grad_()
+    noise = torch.randn(x0.shape, generator=seeded(1))
+    matching.loss(x0, t, noise, Denoiser(exact(-0.1))).backward()
+    x_t = diffusion.q_sample(x0.detach(), t, noise)
+    size = (x0 - exact(-0.1)(x_t)).abs().mean((1, 2, 3), keepdim=True)
+    torch.testing.assert_close(x0.grad * x0.numel(), (0.4 * share / size).expand_as(x0), rtol=1e-3, atol=1e-4)
+    critic_gradient = 2 * ((exact(0.3)(x_t) - x0) * share / (1 - alpha_bar)).mean()
+    torch.testing.assert_close(critic_mean.grad, critic_gradient, rtol=1e-3, atol=1e-5)

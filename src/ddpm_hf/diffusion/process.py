@@ -84,6 +84,10 @@ class Diffusion:
         alpha_bar = self.alpha_bar(t)
         return alpha_bar / (1 - alpha_bar)
 
+    def timestep_at(self, snr: Tensor) -> Tensor:
+        """The first timestep whose signal-to-noise ratio is no higher, or else the last."""
+        return torch.searchsorted(-self.snr(torch.arange(len(self))), -snr).clamp(max=len(self) - 1)
+
     def beta(self, t: Timestep, t_prev: Timestep) -> Tensor:
         """The variance of q(x_t | x_prev); β_t when the steps are neighbours."""
         return 1 - self.alpha_bar(t) / self.alpha_bar(t_prev)

@@ -26,6 +26,8 @@ class Denoiser:
             return self.network(x, t, self.conditioning)
         # Classifier-free guidance (Ho and Salimans 2022).
         both = self.conditioning.join(self.unguided)
+        if isinstance(t, Tensor) and t.numel() > 1:
+            t = t.repeat(2)
         output, unguided = self.network(torch.cat([x, x]), t, both).chunk(2)
         return lead_away(output, unguided, self.guidance_scale, x.shape[1])
 

@@ -37,8 +37,9 @@ class Updater:
         self.bad_streak = torch.zeros((), device=device)
 
         # Muon suits hidden layers; those that touch pixels, embeddings, norms and biases stay with Adam.
-        layers = [name for name, module in ema.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
-        hidden = {f"{name}.weight" for name in layers if name not in ("conv_in", "conv_out")}
+        layers = [name for name, module in network.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+        layers = [name.removeprefix("unet.") for name in layers]
+        hidden = {f"{name}.weight" for name in layers if not name.endswith(("conv_in", "conv_out"))}
         inner = hidden & self.named.keys() if settings.optimizer == "muon" else set()
         self.optimizers: list[Any] = [
             torch.optim.AdamW(

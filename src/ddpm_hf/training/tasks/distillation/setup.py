@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from ....hub.origin import Origin
 from ....models.classes import ClassIndex
 from ....models.execution import fingerprint
 from ....models.notes import read_note, write_note
+from ....pipeline.guidance import usual_scale
 from ....pipeline.loading import load_pipeline, load_resolved, resolve_model
 from ....pipeline.pipeline import DDPMPipeline
 from ... import facts
@@ -57,12 +59,15 @@ def _set_up(location: str, start: Start[DistillConfig]) -> DistillationTask:
     teacher.check_is_diffusion("teach another student")
     teacher.unet.float()
     conditions = _read_conditions(config, teacher)
+    if config.autoguidance_scale is None:
+        config = replace(config, autoguidance_scale=usual_scale(teacher))
     _check_guidance(teacher, config, conditions)
     identity = {
         "teacher": fingerprint(teacher.unet),
         "conditions": conditions.digest if conditions else None,
         "num_inference_steps": config.num_inference_steps,
         "guidance_scale": config.guidance_scale,
+        "autoguidance_scale": config.autoguidance_scale,
     }
     if earlier:
         _check_same_lesson(identity, config, earlier)
@@ -103,7 +108,8 @@ def _check_guidance(teacher: DDPMPipeline, config: DistillConfig, conditions: Pi
     """Raises unless the teacher can be guided as asked."""
     image = (conditions.batch(np.arange(1)) + 1) / 2 if conditions else None
     label = ClassIndex(0) if teacher.class_names else None
-    teacher.denoiser(1, "fp32", label, 1.0 if config.guidance_scale is None else config.guidance_scale, image)
+    scale, autoguidance = (1.0 if it is None else it for it in (config.guidance_scale, config.autoguidance_scale))
+    teacher.denoiser(1, "fp32", label, scale, image, autoguidance)
 
 
 def _check_same_lesson(identity: dict[str, Any], config: DistillConfig, earlier: dict[str, Any]) -> None:
@@ -113,8 +119,8 @@ def _check_same_lesson(identity: dict[str, Any], config: DistillConfig, earlier:
     for name in ("teacher", "conditions"):
         if identity[name] != before[name]:
             raise InputError(f"cannot resume: the {name} of this run must be the same as before")
-    before = before | {"optimizer": earlier["settings"]["optimizer"]}
-    for name in ("num_inference_steps", "guidance_scale", "optimizer"):
+    before = {"autoguidance_scale": 1.0} | before | {"optimizer": earlier["settings"]["optimizer"]}
+    for name in ("num_inference_steps", "guidance_scale", "autoguidance_scale", "optimizer"):
         if getattr(config, name) != before[name]:
             raise InputError(
                 f"cannot resume: {flag(name)} is {getattr(config, name)}, but the checkpoint has {before[name]}"
@@ -128,5 +134,9 @@ def _record_start(student: DDPMPipeline, origin: Origin, identity: dict[str, Any
     write_note(student.unet, "student", {"steps": settings.num_inference_steps, "guidance": settings.guidance_scale})
     run = facts.run_id(identity, settings.seed, settings.optimizer, settings.learning_rate)
     facts.update_facts(
-        student, run=run, recipe="distillation", loss="trajectory", **origin.facts_for_derived_model(taught)
+        student,
+        run=run,
+        recipe="distillation",
+        loss="trajectory and distribution-matching",
+        **origin.facts_for_derived_model(taught),
     )

@@ -1,6 +1,6 @@
-"""Regression on the teacher's trajectories (after Zhou et al. 2024), as a task."""
+"""Regression on the teacher's trajectories (after Zhou et al. 2024) with distribution matching, as a task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,11 @@ from ....pipeline.pipeline import DDPMPipeline
 from ....pipeline.series import Series
 from ....runtime.devices import map_tensors, send
 from ....runtime.seeds import Purpose, addressed_generator
-from ....samplers import run
+from ....samplers import Denoiser, run
 from ....samplers.fast import default_plan, fast, solver_plan
 from ...settings import RunSettings
 from ..base import Batch, NetworkCall, Task
+from .matching import Matching
 from .student import stock_timesteps
 
 # The teacher solves trajectories for this many batches at once, and the student goes through them so often.
@@ -36,17 +37,20 @@ class DistillSettings(RunSettings):
 
     num_inference_steps: int
     guidance_scale: float
+    autoguidance_scale: float
 
 
 class Trajectories(NamedTuple):
     states: Tensor  # (B, K + 1, C, H, W): the noise, and where each of the student's steps should land
     conditioning: Conditioning
+    unguided: Conditioning | None
 
 
 class DistillationTask(Task):
     """`levels` are the teacher's timesteps of the student's steps. A paired teacher needs `conditions`."""
 
     settings: DistillSettings
+    further_networks = 0, 2  # the critic and its momentum
 
     def __init__(
         self,
@@ -68,6 +72,9 @@ class DistillationTask(Task):
         self.timesteps = send(torch.from_numpy(stock_timesteps(len(levels))), device)
         self.teacher_timesteps = _teacher_timesteps(teacher.diffusion, levels)
         self._pools: dict[int, tuple[int, Trajectories]] = {}  # by slot, with its number
+        self._denoiser: Denoiser  # the teacher's, as of the last pool
+        self.matching = Matching(self.teacher, self.diffusion, settings.dtype)
+        self.network.add_module("critic", self.matching.critic)  # so it is optimised, synchronised and saved
 
     def batch(self, step: int, images_seen: int, slot: int) -> Batch:
         number, turn = divmod(step - 1, POOL_BATCHES * REUSES)
@@ -77,19 +84,21 @@ class DistillationTask(Task):
         generator = addressed_generator(Purpose.ORDER, self.settings.seed, number, turn // POOL_BATCHES, slot)
         order = torch.randperm(POOL_BATCHES * size, generator=generator).view(POOL_BATCHES, size)
         rows = send(order[turn % POOL_BATCHES], self.device)
-        return Batch(map_tensors(lambda tensor: tensor[rows], self._pools[slot][1]))
+        trajectories = map_tensors(lambda tensor: tensor[rows], self._pools[slot][1])
+        return Batch((trajectories, self.matching.timesteps(size), torch.randn_like(trajectories.states[:, 0])))
 
     def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
         """Each step starts from the student's own last state, so it learns to mend that state's errors."""
-        states, conditioning = batch.rows
+        (states, conditioning, unguided), matching_t, noise = batch.rows
         x = states[:, 0]
         errors = []
         for index, (t, t_next) in enumerate(zip(self.levels, [*self.levels[1:], -1])):
+            x = x.detach()
             output = network(x, self.timesteps[index].expand(len(x)), conditioning)
             x = self.diffusion.ddim_step(self.diffusion.predict(output, x, t).x0, x, t, t_next)
             errors.append((x - states[:, index + 1]).abs().mean())
-            x = x.detach()
-        return torch.stack(errors).mean()
+        teacher = replace(self._denoiser, conditioning=conditioning, unguided=unguided)
+        return torch.stack(errors).sum() + self.matching.loss(x, matching_t, noise, teacher)
 
     def identity(self) -> dict[str, Any]:
         return self._identity
@@ -110,20 +119,22 @@ class DistillationTask(Task):
 
     @torch.no_grad()
     def _solve(self, number: int, slot: int) -> Trajectories:
-        teacher = self.teacher
-        count = POOL_BATCHES * self.settings.train_batch_size
-        generator = addressed_generator(Purpose.TRAJECTORIES, self.settings.seed, number, slot)
+        teacher, settings = self.teacher, self.settings
+        count = POOL_BATCHES * settings.train_batch_size
+        generator = addressed_generator(Purpose.TRAJECTORIES, settings.seed, number, slot)
         noise = send(torch.randn(count, *teacher.sample_shape, generator=generator), self.device)
         images = None
         if self.conditions is not None:
             images = (self._conditions_at(torch.randint(len(self.conditions), (count,), generator=generator)) + 1) / 2
         labels = self._labels(count, generator)
-        denoiser = teacher.denoiser(count, self.settings.precision, labels, self.settings.guidance_scale, images)
+        self._denoiser = denoiser = teacher.denoiser(
+            count, settings.precision, labels, settings.guidance_scale, images, settings.autoguidance_scale
+        )
         sampler = fast(teacher.diffusion, solver_plan(teacher.diffusion, self.teacher_timesteps))
         landings = [*self.teacher_timesteps[1:], -1]
         wanted = {*self.levels[1:], -1}
         states = [step.x for step in run(denoiser, sampler, noise) if landings[step.index] in wanted]
-        return Trajectories(torch.stack([noise, *states], dim=1), denoiser.conditioning)
+        return Trajectories(torch.stack([noise, *states], dim=1), denoiser.conditioning, denoiser.unguided)
 
     def _labels(self, count: int, generator: torch.Generator) -> list[ClassIndex | None] | None:
         classes = len(self.teacher.class_names)
