@@ -2,6 +2,7 @@
 
 `stored/format-1` is a run of commit 9112b72: its third step, and its tuned end. `stored/format-2` is a run on two
 pictures, so augmented and with a kept state: its step 102, its end at step 105, and a student of that.
+`stored/format-3` is such a run with a guide: its step 1,022, and its end at step 1,025, by when it has the next guide.
 """
 
 import shutil
@@ -45,3 +46,18 @@ def test_a_stored_student_gives_its_pictures():
     stored = STORED.with_name("format-2")
     samples = load_pipeline(stored / "student")(2, seeded(), output_type="pt", precision="fp32").images
     torch.testing.assert_close(samples, load_file(stored / "samples.safetensors")["samples"], rtol=0, atol=1e-3)
+
+
+def test_a_stored_checkpoint_of_format_3_samples_with_its_guide_and_resumes_to_the_next(tmp_path):
+    stored = STORED.with_name("format-3")
+    samples = load_pipeline(stored / "checkpoint-1022")(2, seeded(), 4, "pt", precision="fp32").images
+    torch.testing.assert_close(samples, load_file(stored / "samples.safetensors")["samples"], rtol=0, atol=1e-3)
+    run = shutil.copytree(stored / "checkpoint-1022", tmp_path / "run/checkpoint-1022").parent
+    pictures = write_pictures(tmp_path / "pictures", 2)
+    train(TrainConfig(train_data_dir=pictures, output_dir=run, resume_from_checkpoint="latest"))
+    end = run / "checkpoint-1025"
+    torch.testing.assert_close(load_file(end / WEIGHTS), load_file(stored / "end.safetensors"), rtol=0, atol=2e-4)
+    guide, before = load_pipeline(end).guide, whole_state(stored, 1022)
+    assert guide.steps == 512
+    for name, value in guide.unet.state_dict().items():
+        assert torch.equal(value, before[f"callbacks/GuideKeeper.0/{name}"])
