@@ -16,10 +16,12 @@ from judging import Judge, read
 from measuring import colour_spread, print_header, run_python, table
 
 from ddpm_hf import load_pipeline
+from ddpm_hf.images import grid, to_pil
 from ddpm_hf.pipeline.series import Series
 from ddpm_hf.runtime.options import SamplingOptions
 
 REAL_PICTURES = 600
+GRID_PICTURES = 32
 FIRST_NUMBER = 1000  # past the samples that the run's own checks drew
 
 
@@ -47,6 +49,8 @@ def main():
     parser.add_argument("--samples", type=int, default=200)
     parser.add_argument("--steps", type=int, default=20, help="for each sample")
     parser.add_argument("--checkpoints", nargs="*", default=[], help="steps to score beside the export")
+    parser.add_argument("--scales", type=float, nargs="*", help="of autoguidance (default: the model's own)")
+    parser.add_argument("--grids", type=Path, help="a folder for the first samples of each row")
     args, flags = parser.parse_known_args()
     print_header()
     files = sorted(args.data.rglob("*.jpg"))
@@ -64,13 +68,19 @@ def main():
         pipe = load_pipeline(model)
         pipe.set_progress_bar_config(disable=True)
         numbers = range(FIRST_NUMBER, FIRST_NUMBER + args.samples)
-        x = Series(pipe, SamplingOptions(num_inference_steps=args.steps)).pictures(numbers)
         facts = json.loads((model / "unet/config.json").read_text())["_ddpm_hf"]["training"]
-        copies, spread = share_of_copies(x, training), colour_spread(x) / colour_spread(real)
-        rows.append(
-            [facts["steps"], round(facts["seconds"]), round(judge.scores(x)[0]), f"{copies:.1%}", f"{spread:.2f}"]
-        )
-    table(f"{args.samples} samples", ["Steps", "Seconds", "Distance", "Copies", "Colour spread over the data's"], rows)
+        usual = pipe.guide.scale if pipe.guide else 1
+        for scale in (args.scales if pipe.guide else None) or [usual]:
+            options = SamplingOptions(num_inference_steps=args.steps, autoguidance_scale=scale)
+            x = Series(pipe, options).pictures(numbers)
+            distance, recall = judge.scores(x)
+            copies, spread = share_of_copies(x, training), colour_spread(x) / colour_spread(real)
+            scores = [round(distance), f"{recall:.2f}", f"{copies:.1%}", f"{spread:.2f}"]
+            rows.append([facts["steps"], round(facts["seconds"]), scale, *scores])
+            if args.grids:
+                grid(to_pil(x[:GRID_PICTURES]), 8).save(args.grids / f"{facts['steps']}-{scale:g}.png")
+    columns = ["Steps", "Seconds", "Autoguidance", "Distance", "Recall", "Copies", "Colour spread over the data's"]
+    table(f"{args.samples} samples", columns, rows)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ def _affordable(pipeline: DDPMPipeline | None) -> int:
         return MOST_SAMPLES
     seconds = SECONDS_PER_PARAMETER_AND_PIXEL * pipeline.unet.num_parameters() * math.prod(pipeline.sample_shape[1:])
     seconds *= (pipeline.student_steps or USUAL_STEPS) / USUAL_STEPS
+    if pipeline.guide:
+        seconds *= 2
     if pipeline.is_latent:
         seconds += SECONDS_PER_DECODED_PIXEL * math.prod(pipeline.picture_shape[1:])
     return max(LEAST_SAMPLES, min(MOST_SAMPLES, 2 ** round(math.log2(SAMPLING_SECONDS / seconds))))

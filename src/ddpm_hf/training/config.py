@@ -120,7 +120,7 @@ class TrainConfig(RunConfig, DataConfig):
     model: str | None = option(
         None,
         "the network (default: chosen for the data and the hardware)",
-        choices=("tiny", "latent", "small", "cifar10", "lsun256"),
+        choices=("tiny", "slim", "latent", "small", "cifar10", "lsun256"),
         group="model",
     )
     model_config_name_or_path: str | Path | None = option(None, "a UNet2DModel config, in place of --model")
@@ -137,7 +137,7 @@ class TrainConfig(RunConfig, DataConfig):
         None, "the variance of each reverse step", choices=("fixed_small", "fixed_large", "learned_range")
     )
     loss: str | None = option(
-        None, "the loss; docs/training.md describes each", choices=("balanced", "simple", "bound", "hybrid")
+        None, "the loss; docs/training.md describes each", choices=("balanced", "coarse", "simple", "bound", "hybrid")
     )
     ddpm_num_steps: int | None = option(None, "T (default: 1000); the betas are scaled to it", within=(2, 100_000))
     ddpm_beta_schedule: str | None = option(
@@ -182,5 +182,8 @@ class DistillConfig(RunConfig):
     output_dir: str | Path = option("ddpm-student", "where the student, checkpoints and logs go", group="run")
     num_inference_steps: int | None = kept_option(3, "the student's steps", within=(1, 8), group="student")
     guidance_scale: float | None = kept_option(1.0, "the teacher's guidance, which the student bakes in", within=(0,))
+    autoguidance_scale: float | None = option(
+        None, "the teacher's autoguidance, which it also bakes in; 1 is none (default: the teacher's own)", within=(0,)
+    )
     condition_image: str | Path | None = option(None, "for a paired teacher: a folder of conditions to practise on")
     cache_dir: str | Path | None = option_of(DataConfig, "cache_dir")

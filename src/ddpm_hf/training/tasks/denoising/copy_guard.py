@@ -147,7 +147,7 @@ class CopyGuard(TrainCallback):
         if tensors:
             self.kept = host_copy(self.task.pipeline)
             self.kept.unet.load_state_dict(tensors_under("kept/", tensors))
-            self.kept.guide = restored_guide(self.kept.unet, tensors_under("guide/", tensors))
+            self.kept.guide = restored_guide(self.kept, tensors_under("guide/", tensors))
 
     @property
     def _gives_up(self) -> bool:

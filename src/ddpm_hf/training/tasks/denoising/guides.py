@@ -1,10 +1,9 @@
 """Keeping an earlier state of the run as its model's guide."""
 
 import torch
-from diffusers import UNet2DModel
 from torch import Tensor
 
-from ....models.guide import Guide
+from ....models.guide import USUAL_SCALE, Guide
 from ....models.notes import KEY
 from ....pipeline.pipeline import DDPMPipeline
 from ...callbacks.base import TrainCallback
@@ -12,6 +11,8 @@ from ...callbacks.writer import host_network
 from ...state import TrainState
 
 FIRST_STEP = 256  # earlier states are too unlike the later ones
+# A young network that predicts the picture blurs it at every noise level, so a strong push away from it rings.
+GENTLE_SCALE = 1.5
 
 
 class GuideKeeper(TrainCallback):
@@ -31,30 +32,30 @@ class GuideKeeper(TrainCallback):
         is_due = state.step >= FIRST_STEP and state.step.bit_count() == 1
         if is_due and (self.next is None or self.next.steps < state.step):
             self.pipeline.guide = self.next
-            self.next = Guide(_bare_copy(self.pipeline.unet), state.step)
+            self.next = _as_guide(self.pipeline, state.step)
 
     def state_dict(self) -> dict[str, Tensor]:
         return guide_tensors(self.next)
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
-        self.next = restored_guide(self.pipeline.unet, tensors)
+        self.next = restored_guide(self.pipeline, tensors)
 
 
 def guide_tensors(guide: Guide | None) -> dict[str, Tensor]:
     return {"steps": torch.tensor(guide.steps), **guide.unet.state_dict()} if guide else {}
 
 
-def restored_guide(like: UNet2DModel, tensors: dict[str, Tensor]) -> Guide | None:
+def restored_guide(pipeline: DDPMPipeline, tensors: dict[str, Tensor]) -> Guide | None:
     """The reverse of `guide_tensors`."""
     if not tensors:
         return None
-    unet = _bare_copy(like)
-    unet.load_state_dict({name: value for name, value in tensors.items() if name != "steps"})
-    return Guide(unet, int(tensors["steps"]))
+    guide = _as_guide(pipeline, int(tensors["steps"]))
+    guide.unet.load_state_dict({name: value for name, value in tensors.items() if name != "steps"})
+    return guide
 
 
-def _bare_copy(unet: UNet2DModel) -> UNet2DModel:
-    """On the host, and without the run's records."""
-    copy = host_network(unet)
-    copy.register_to_config(**{KEY: {}, "_name_or_path": ""})
-    return copy
+def _as_guide(pipeline: DDPMPipeline, steps: int) -> Guide:
+    """A copy of the network on the host, without the run's records."""
+    unet = host_network(pipeline.unet)
+    unet.register_to_config(**{KEY: {}, "_name_or_path": ""})
+    return Guide(unet, steps, GENTLE_SCALE if pipeline.diffusion.prediction_type == "sample" else USUAL_SCALE)
