@@ -15,6 +15,10 @@ from ddpm_hf.runtime import devices
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs the slot of a real accelerator")
+@pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch takes no devices written in Python",
+)
 def test_the_accelerators_branches_on_a_pretend_device():
     words = ["-m", "pytest", "-p", "pretend_device", "-q", "-x", "--tb=short", "on_pretend_device.py"]
     done = python(*words, cwd=ROOT / "tests", check=False)

@@ -227,6 +227,8 @@ def test_camera_photos_are_read_as_training_read_them(tmp_path):
 
 def test_a_bare_evaluate_scores_unseen_pictures_quality_beside_its_floor_and_copies(small_dino, tmp_path, caplog):
     data = write_pictures(tmp_path / "data", 100)
+    for file in data.iterdir():  # dark, and so unlike an untrained model's noise
+        Image.open(file).point(lambda value: value // 4).save(file)
     train(quick_config(data, tmp_path / "run", max_train_steps=1))
     words = ["evaluate", tmp_path / "run", data, "--num_inference_steps=2", "--dinov2_model"]
     scores = cli(*words, small_dino, "--write_card")

@@ -22,7 +22,7 @@ class EvaluationConfig(ModelOptions, SamplingOptions, DataConfig):
     """The flags of `ddpm-hf evaluate`, under the same names."""
 
     metrics: str | None = option(
-        None, f"any of {', '.join(METRICS)}, with commas (default: a summary, in about a minute)", group="scores"
+        None, f"any of {', '.join(METRICS)}, with commas (default: a summary, in a minute or two)", group="scores"
     )
     num_images: int | None = option(
         None, "samples to draw (default: 1000, or all of a folder), and pictures for bpd (default: 64)", within=(1,)
