@@ -128,18 +128,3 @@ def test_balanced_timesteps_follow_their_density():
     drawn = Objective(diffusion, "balanced").timesteps(10_000, torch.Generator().manual_seed(0))
     shares = torch.bincount(drawn // 100).double() / 10_000
     torch.testing.assert_close(shares, density.view(10, 100).sum(1) / density.sum(), atol=2e-4, rtol=0)
-
-
-def test_coarse_is_balanced_on_the_shrunken_picture():
-    """Means of 4x4 pixels have a quarter of the noise, so 128 pixels at σ look as 32 do at σ / 4."""
-    diffusion = DDPMScheduler(prediction_type="sample").diffusion
-    coarse, balanced = Objective(diffusion, "coarse", side=128), Objective(diffusion, "balanced")
-    t, usual = (objective.timesteps(64, seeded()) for objective in (coarse, balanced))
-    np.testing.assert_allclose((16 * diffusion.snr(t) / diffusion.snr(usual))[8:60], 1, rtol=0.03)
-    x0, noise, x_t = case(diffusion, t)
-    alpha_bar = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))[t]
-    expected = 0.01 * np.minimum(10, 1 + 16 * alpha_bar / (1 - alpha_bar))
-    for target in ("sample", "v_prediction"):
-        other = DDPMScheduler(prediction_type=target).diffusion
-        output = other.ideal_output(x0, t, noise) + 0.1 * other.output_weights(t)[0].view(-1, 1, 1, 1)
-        np.testing.assert_allclose(Objective(other, "coarse", side=128)(output, x0, x_t, noise, t), expected)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from support import WEIGHTS, cli, make_pipeline, quick_config, quick_flags, refusal, seeded, whole_state, write_pictures
 
-from ddpm_hf import DDPMPipeline, InputError, create_unet, load_pipeline, train
+from ddpm_hf import DDPMPipeline, InputError, create_unet, train
 from ddpm_hf.models.execution import Graph
 from ddpm_hf.training import muon, optimizers
 from ddpm_hf.training.schedules import EmaSchedule, RateSchedule
@@ -278,19 +278,3 @@ def test_timed_checkpoints_come_every_ten_minutes_and_three_are_kept(pictures, t
     monkeypatch.setattr("ddpm_hf.training.trainer.time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
     train(quick_config(pictures, tmp_path, max_train_steps=13, tune=False, save_images_epochs=100))
     assert {path.name for path in tmp_path.glob("checkpoint-*")} == {"checkpoint-9", "checkpoint-12", "checkpoint-13"}
-
-
-def test_large_pictures_get_the_slim_network_unless_its_target_would_not_suit(tmp_path):
-    pictures = write_pictures(tmp_path / "pictures", 4, (80, 80))
-
-    def choices(name, loss=None, **options):
-        options = {"model": None, "max_train_steps": 1, "train_batch_size": 1, "eval_batch_size": 1} | options
-        train(quick_config(pictures, tmp_path / name, **options), loss=loss)
-        settings = settings_of(tmp_path / name, 1)
-        return settings["network"], load_pipeline(tmp_path / name).diffusion.prediction_type, settings["loss"]
-
-    assert choices("plain") == ("slim", "sample", "coarse")
-    assert choices("tuned", pretrained_model_name_or_path=tmp_path / "plain") == ("pretrained", "sample", "coarse")
-    tiny = "tiny", "v_prediction", "balanced"
-    assert choices("paired", condition_from="grey") == choices("odd", resolution=68) == tiny
-    assert choices("own", lambda network, x, conditioning: network(x, 0, conditioning).square()) == tiny

@@ -33,7 +33,7 @@ def test_cifar10_is_the_public_checkpoints_function(public_pipe):
         torch.testing.assert_close(unet(x, 321).sample, public_pipe.unet(x, 321).sample, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("preset", ["cifar10", "lsun256", "small", "slim", "tiny"])
+@pytest.mark.parametrize("preset", ["cifar10", "lsun256", "small", "tiny"])
 @pytest.mark.parametrize(("size", "channels"), [((28, 28), 1), ((24, 40), 4), ((128, 128), 3)])
 def test_adapts_to_sizes_and_channels(preset, size, channels):
     with torch.device("meta"):

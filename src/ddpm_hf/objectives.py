@@ -11,14 +11,10 @@ from .diffusion import Diffusion, Gaussian, Prediction
 from .diffusion.process import per_picture
 from .errors import InputError, check_choice, flag
 
-LOSSES = ("balanced", "coarse", "simple", "bound", "hybrid")
-STRATIFIED_LOSSES = ("balanced", "coarse")
+LOSSES = ("balanced", "simple", "bound", "hybrid")
 # `balanced` draws t in proportion to ᾱ, which weights v's error as L_simple weights ε's. On top come a floor,
 # and a bump (height, centre and width in log-SNR) where a picture's overall colour is decided.
 BALANCED_FLOOR, COLOUR_BUMP = 0.02, (0.3, -4.0, 1.6)
-# `coarse` treats a picture as one of this side, and gives its error at most this weight.
-COARSE_SIDE = 32
-MAX_COARSE_WEIGHT = 10.0
 
 
 def _bits_per_dim(nats: Tensor) -> Tensor:
@@ -86,14 +82,10 @@ class Objective:
     `simple` is eq. 14: plain MSE at uniform t. `bound` is L (eq. 5). `hybrid` is L_simple + L/1000 with the
     bound training only the variance (Nichol and Dhariwal 2021, eq. 16). `balanced` is the error in v, with
     timesteps drawn mostly where pictures take shape; a learned variance trains beside it as in `hybrid`.
-
-    `coarse` is `balanced` for the picture shrunk from `side` to 32 pixels. Shrinking averages noise away, so that
-    takes more of it (Hoogeboom et al. 2023). The weight is capped, or fine detail would drown the shapes.
     """
 
     diffusion: Diffusion
     loss: str = "simple"
-    side: float = COARSE_SIDE
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LOSSES)
@@ -113,21 +105,12 @@ class Objective:
         density = self.diffusion.alpha_bar(t) + BALANCED_FLOOR + bump
         return density.cumsum(0) / density.sum()
 
-    @property
-    def _snr_gain(self) -> float:
-        """By how much shrinking to `COARSE_SIDE` raises the signal-to-noise ratio."""
-        return max(1.0, self.side / COARSE_SIDE) ** 2
-
     def timesteps(self, count: int, generator: torch.Generator) -> Tensor:
-        if self.loss not in STRATIFIED_LOSSES:
+        if self.loss != "balanced":
             return torch.randint(len(self.diffusion), (count,), generator=generator)
         # Stratified: evenly spaced quantiles under one random shift.
         quantiles = (torch.arange(count) + torch.rand((), generator=generator, dtype=torch.float64)) / count
-        last = len(self.diffusion) - 1
-        t = torch.searchsorted(self._cumulative, quantiles).clamp(max=last)
-        if self.loss == "coarse":
-            return self.diffusion.timestep_at(self.diffusion.snr(t) / self._snr_gain)
-        return t
+        return torch.searchsorted(self._cumulative, quantiles).clamp(max=len(self.diffusion) - 1)
 
     def __call__(self, output: Tensor, x0: Tensor, x_t: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         diffusion = self.diffusion
@@ -136,9 +119,6 @@ class Objective:
         loss = output_error(diffusion, output, x0, noise, t)
         if self.loss == "balanced":
             loss = loss * per_picture(error_ratio(diffusion, t, "v_prediction"), loss)
-        elif self.loss == "coarse":
-            weight = (1 + self._snr_gain * diffusion.snr(t)).clamp(max=MAX_COARSE_WEIGHT)
-            loss = loss * per_picture(weight * error_ratio(diffusion, t, "sample"), loss)
         elif diffusion.prediction_type == "sample":
             # As diffusers' script does: x_0's error weighted by the SNR is ε's.
             loss = loss * per_picture(error_ratio(diffusion, t, "epsilon"), loss)

@@ -1,4 +1,4 @@
-"""The paper's networks, and four smaller ones, as plain `diffusers.UNet2DModel`s."""
+"""The paper's networks, and three smaller ones, as plain `diffusers.UNet2DModel`s."""
 
 import math
 from dataclasses import dataclass
@@ -33,7 +33,6 @@ PRESETS = {
     "lsun256": Preset(256, (128, 128, 256, 256, 512, 512)),
     "small": Preset(32, (64, 128, 128), groups=16),
     "latent": Preset(16, (64, 96), blocks=1, groups=8, attention=False),
-    "slim": Preset(128, (8, 16, 32, 64, 64), blocks=1, groups=4, attention=False),
     "tiny": Preset(32, (32, 64, 64), blocks=1, groups=8, attention=False),
 }
 
@@ -48,7 +47,7 @@ def create_unet(
     """A preset with the paper's initialisation, its depth fitted to the size.
 
     Args:
-        preset: `tiny`, `slim`, `latent`, `small`, or the paper's `cifar10` or `lsun256`.
+        preset: `tiny`, `latent`, `small`, or the paper's `cifar10` or `lsun256`.
         sample_size: A side, or (height, width). Default: the preset's own.
         in_channels: The channels of x_t.
         out_channels: Default: as many; twice as many for a learned variance.
@@ -93,12 +92,6 @@ def initialise(unet: UNet2DModel) -> UNet2DModel:
         elif name == "class_embedding" and isinstance(module, nn.Embedding):
             nn.init.zeros_(module.weight)
     return unet
-
-
-def is_slim(unet: UNet2DModel) -> bool:
-    """Whether it has the shape of that preset, at any depth."""
-    widths = tuple(unet.config.block_out_channels[:MIN_LEVELS])
-    return widths == PRESETS["slim"].widths[:MIN_LEVELS]
 
 
 def as_pair(size: Any) -> tuple[int, int]:

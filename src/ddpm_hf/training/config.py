@@ -120,7 +120,7 @@ class TrainConfig(RunConfig, DataConfig):
     model: str | None = option(
         None,
         "the network (default: chosen for the data and the hardware)",
-        choices=("tiny", "slim", "latent", "small", "cifar10", "lsun256"),
+        choices=("tiny", "latent", "small", "cifar10", "lsun256"),
         group="model",
     )
     model_config_name_or_path: str | Path | None = option(None, "a UNet2DModel config, in place of --model")
@@ -137,7 +137,7 @@ class TrainConfig(RunConfig, DataConfig):
         None, "the variance of each reverse step", choices=("fixed_small", "fixed_large", "learned_range")
     )
     loss: str | None = option(
-        None, "the loss; docs/training.md describes each", choices=("balanced", "coarse", "simple", "bound", "hybrid")
+        None, "the loss; docs/training.md describes each", choices=("balanced", "simple", "bound", "hybrid")
     )
     ddpm_num_steps: int | None = option(None, "T (default: 1000); the betas are scaled to it", within=(2, 100_000))
     ddpm_beta_schedule: str | None = option(

@@ -10,7 +10,6 @@ from .config import RunConfig, TrainConfig
 
 CIFAR_PIXELS = 32 * 32
 LARGEST_FOR_CIFAR_NETWORK = 64 * 64
-LARGEST_FOR_TINY_NETWORK = 64 * 64
 FEW_PICTURES = 2000
 # Rates at a first width of 32; fine-tuning takes a share of them.
 RATES = {"muon": 4e-3, "adam": 2e-3}
@@ -44,15 +43,9 @@ class Recipe:
     ema_exponent: int | None = None
 
 
-def default_network(
-    config: TrainConfig, pixels: int, pictures: int, device: torch.device, is_latent: bool, suits_slim: bool
-) -> str:
-    """`slim` does not suit pairs, whose point is fine detail, nor a caller's loss, which may expect to train v."""
-    recipe = config.recipe
+def default_network(recipe: str | None, pixels: int, pictures: int, device: torch.device, is_latent: bool) -> str:
     if recipe == "fast" and device.type == "cpu":
-        has_own_process = config.prediction_type or config.variance_type or config.loss
-        is_slim = suits_slim and pixels > LARGEST_FOR_TINY_NETWORK and not has_own_process
-        return "latent" if is_latent else "slim" if is_slim else "tiny"
+        return "latent" if is_latent else "tiny"
     if recipe == "fast" and (device.type != "cuda" or pictures < FEW_PICTURES):
         return "small"
     return "cifar10" if pixels <= LARGEST_FOR_CIFAR_NETWORK else "lsun256"
@@ -62,10 +55,8 @@ def default_process(config: TrainConfig, network: str) -> tuple[str, str]:
     """The prediction type and the variance type."""
     is_paper = config.recipe == "paper"
     variance = "fixed_large" if is_paper and network != "lsun256" else "fixed_small"
-    # To output v or ε, the narrow outer levels of `slim` would have to carry every pixel's noise.
-    target = "epsilon" if is_paper else "sample" if network == "slim" else "v_prediction"
     return (
-        config.prediction_type or target,
+        config.prediction_type or ("epsilon" if is_paper else "v_prediction"),
         config.variance_type or ("learned_range" if config.loss == "hybrid" else variance),
     )
 
@@ -84,7 +75,6 @@ class Situation:
     processes: int
     device: torch.device
     is_latent: bool = False
-    is_slim: bool = False  # the preset, or a model that was made from it
 
 
 def _paper(config: TrainConfig, situation: Situation) -> Recipe:
@@ -109,15 +99,13 @@ def _paper(config: TrainConfig, situation: Situation) -> Recipe:
 def _fast(config: TrainConfig, situation: Situation) -> Recipe:
     on_gpu = situation.device.type == "cuda"
     optimizer = config.optimizer or "muon"
-    # `slim` costs what `tiny` does on a quarter of the pixels, and is as wide inside.
-    pixels, width = (situation.pixels // 4, 32) if situation.is_slim else (situation.pixels, situation.width)
-    batch = _batch_size(pixels, on_gpu, situation.is_latent)
+    batch = _batch_size(situation.pixels, on_gpu, situation.is_latent)
     steps = (50_000 if on_gpu else 10_000) // (5 if situation.fine_tunes else 1)
     step_size = (config.train_batch_size or batch) * situation.processes * (config.gradient_accumulation_steps or 1)
     steps_for_the_data = max(LEAST_STEPS, math.ceil(MOST_EPOCHS * situation.pictures / step_size))
     return Recipe(
         optimizer=optimizer,
-        learning_rate=_rate(optimizer, width, situation.fine_tunes),
+        learning_rate=_rate(optimizer, situation.width, situation.fine_tunes),
         lr_scheduler="inverse_sqrt",
         lr_warmup_steps=20,
         adam_beta2=0.95,
@@ -126,7 +114,7 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         random_flip=False,
         augment=not config.allow_copies,
         autoguidance=not situation.fine_tunes,
-        loss=_fast_loss(situation),
+        loss="balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
         max_train_steps=min(steps, steps_for_the_data),
         ema_exponent=FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
     )
@@ -161,12 +149,6 @@ def _batch_size(pixels: int, on_gpu: bool, is_latent: bool = False) -> int:
     usual, least = (128, 8) if on_gpu else (16, 4)
     most = 2 * usual if is_latent and not on_gpu else usual
     return max(least, min(most, 2 * usual * CIFAR_PIXELS // pixels))
-
-
-def _fast_loss(situation: Situation) -> str:
-    if situation.is_slim and situation.prediction_type == "sample":
-        return "coarse"
-    return "balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation)
 
 
 def _plain_loss(situation: Situation) -> str:

@@ -12,7 +12,7 @@ from ....models import augmentation
 from ....models.classes import spare_row
 from ....models.conditioning import Conditioning
 from ....models.pairing import resized
-from ....objectives import STRATIFIED_LOSSES, Objective
+from ....objectives import Objective
 from ....pipeline.pipeline import DDPMPipeline
 from ....runtime.devices import send
 from ....runtime.seeds import Purpose, addressed_generator
@@ -91,7 +91,7 @@ class Batches:
 
     def peers(self, step: int) -> Peers | None:
         """None where the loss has no stable target."""
-        is_balanced = self.settings.loss in STRATIFIED_LOSSES and not self.settings.has_own_loss
+        is_balanced = self.settings.loss == "balanced" and not self.settings.has_own_loss
         # A learned variance must see the true spread of x_0, and a paired picture has no peers that fit its condition.
         if not is_balanced or self.objective.diffusion.learns_variance or self.pairing:
             return None

@@ -1,6 +1,5 @@
 """The model for a new run's step 0: new, given, or pretrained."""
 
-import math
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from .starting_point import StartingPoint
 
 PAPER_STEPS = 1000
 PAPER_BETAS = (1e-4, 0.02)
-SLIM_MULTIPLE = 16  # other sides cannot be halved down to its wide levels
 SCHEDULER_FLAGS = {
     "prediction_type": "prediction_type",
     "ddpm_num_steps": "num_train_timesteps",
@@ -31,7 +29,7 @@ SCHEDULER_FLAGS = {
 
 
 def new_model(
-    config: TrainConfig, point: StartingPoint, data: TrainingSet, device: torch.device, has_own_loss: bool
+    config: TrainConfig, point: StartingPoint, data: TrainingSet, device: torch.device
 ) -> tuple[DDPMPipeline, str]:
     """A model for step 0, and the name of its network."""
     torch.manual_seed(addressed_seed(Purpose.WEIGHTS, config.seed or 0))
@@ -47,10 +45,7 @@ def new_model(
         unet.load_state_dict(point.pipeline.unet.state_dict())
         write_note(unet, "published", None)
     else:
-        is_paired = config.condition_from or data.conditions
-        suits_slim = math.gcd(height, width) % SLIM_MULTIPLE == 0 and not (has_own_loss or is_paired)
-        usual = default_network(config, height * width, len(data.indices), device, is_latent, suits_slim)
-        preset = config.model or usual
+        preset = config.model or default_network(config.recipe, height * width, len(data.indices), device, is_latent)
         network = "custom" if point.unet_config else preset
         scheduler = _new_scheduler(config, network, clips=not is_latent)
         overrides |= {"in_channels": channels, "out_channels": channels * (1 + scheduler.diffusion.learns_variance)}

@@ -21,7 +21,7 @@ from ....models.execution import fingerprint
 from ....models.notes import read_note, write_note
 from ....pipeline.loading import resolve_model
 from ....pipeline.pipeline import DDPMPipeline
-from ....unet import check_size, is_slim
+from ....unet import check_size
 from ... import facts
 from ...callbacks.base import TrainCallback
 from ...config import TrainConfig
@@ -78,7 +78,7 @@ def _set_up(start: Start[TrainConfig], dataset: Any, unet: UNet2DModel | None, l
         network = earlier["settings"]["network"]
     else:
         data = _read_pictures(config, dataset, point, None)
-        pipeline, network = new_model(config, point, data, device, has_own_loss=loss is not None)
+        pipeline, network = new_model(config, point, data, device)
     if unet is not None:
         freeze_like(pipeline.unet, unet)
 
@@ -130,7 +130,6 @@ def _decide(
         processes=start.processes.count,
         device=start.processes.device,
         is_latent=pipeline.is_latent,
-        is_slim=is_slim(pipeline.unet),
     )
     defaults = asdict(default_recipe(config, situation)) | {"network": network, "has_own_loss": has_own_loss}
     before = start.earlier.get("settings", {})

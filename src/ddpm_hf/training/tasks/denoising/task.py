@@ -73,8 +73,7 @@ class DenoisingTask(Task):
         self.can_be_recorded = own_loss is None
         self.epoch_size = len(data.indices)
         self.pairing = pipeline.pairing
-        side = math.sqrt(math.prod(pipeline.sample_shape[1:]))
-        self.objective = Objective(pipeline.diffusion, settings.loss, side)
+        self.objective = Objective(pipeline.diffusion, settings.loss)
         self.batches = Batches(data, pipeline, self.objective, settings, device)
         self._device_objective: Objective | None = None
         self._seconds_per_evaluation = math.inf
