@@ -60,15 +60,16 @@ def test_a_failed_compilation_falls_back_and_takes_none_of_the_runs_time(
 
 
 def test_every_process_stops_together_and_returns_to_a_finished_model(pictures, tmp_path):
+    """Each line is one string, since the launcher turns buffering off and the processes' words would mix."""
     (tmp_path / "program.py").write_text(f"""
 import atexit, os, torch.distributed, ddpm_hf
-atexit.register(lambda: print("group", torch.distributed.is_initialized(), flush=True))
+atexit.register(lambda: print("group " + str(torch.distributed.is_initialized())))
 class Stop(ddpm_hf.TrainCallback):
     def on_step_end(self, state):
         state.should_stop = state.step == 3
 folder = {str(tmp_path / "run")!r}
 result = ddpm_hf.train(ddpm_hf.TrainConfig(train_data_dir={str(pictures)!r}, output_dir=folder), callbacks=[Stop()])
-print("steps", result.steps, os.path.exists(folder + "/samples.png"), flush=True)
+print("steps %d %s" % (result.steps, os.path.exists(folder + "/samples.png")))
 ddpm_hf.distill(folder, ddpm_hf.DistillConfig(output_dir=folder + "-3", max_train_steps=2, train_batch_size=2))
 """)
     output = two_processes(tmp_path / "program.py").stdout
