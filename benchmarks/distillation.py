@@ -10,14 +10,12 @@ from pathlib import Path
 import diffusers
 import peers
 import torch
-from judging import Judge, read
+from judging import Judge, read, save_grid
 from measuring import DEVICE, print_header, run_python, side_by_side, table
 
 from ddpm_hf import DDPMPipeline, load_pipeline
-from ddpm_hf.images import grid, to_pil
 
 STOCK_COUNTS = (4, 6, 8, 12, 20)
-GRID_PICTURES = 32
 
 
 def quiet(pipe):
@@ -33,7 +31,7 @@ def on_stock_solver(pipe, karras):
 def scored(judge, pipe, steps, count, grid_file=None, **options):
     x = pipe(count, torch.Generator().manual_seed(0), steps, "pt", **options).images * 2 - 1
     if grid_file:
-        grid(to_pil(x[:GRID_PICTURES]), 8).save(grid_file)
+        save_grid(x, grid_file)
     return judge.scores(x)
 
 

@@ -7,9 +7,11 @@ from ddpm_hf import DataConfig
 from ddpm_hf.data.cache import prepare
 from ddpm_hf.data.sources import open_source
 from ddpm_hf.evaluation import features, statistics
+from ddpm_hf.images import grid, to_pil
 from ddpm_hf.runtime.devices import compute_dtype
 
 features.DINO_SIDE = 112
+GRID_PICTURES = 32
 
 
 def read(data, shape, count=None):
@@ -18,6 +20,10 @@ def read(data, shape, count=None):
     source = open_source(config)
     pictures = prepare(source.spread(count) if count else source, config, shape[1:], shape[0])
     return pictures.batch(np.arange(len(pictures)))
+
+
+def save_grid(x, file):
+    grid(to_pil(x[:GRID_PICTURES]), 8).save(file)
 
 
 class Judge:

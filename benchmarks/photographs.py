@@ -12,16 +12,15 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from judging import Judge, read
+from judging import Judge, read, save_grid
 from measuring import colour_spread, print_header, run_python, table
 
 from ddpm_hf import load_pipeline
-from ddpm_hf.images import grid, to_pil
+from ddpm_hf.pipeline.guidance import usual_scale
 from ddpm_hf.pipeline.series import Series
 from ddpm_hf.runtime.options import SamplingOptions
 
 REAL_PICTURES = 600
-GRID_PICTURES = 32
 FIRST_NUMBER = 1000  # past the samples that the run's own checks drew
 
 
@@ -69,8 +68,7 @@ def main():
         pipe.set_progress_bar_config(disable=True)
         numbers = range(FIRST_NUMBER, FIRST_NUMBER + args.samples)
         facts = json.loads((model / "unet/config.json").read_text())["_ddpm_hf"]["training"]
-        usual = pipe.guide.scale if pipe.guide else 1
-        for scale in (args.scales if pipe.guide else None) or [usual]:
+        for scale in (args.scales if pipe.guide else None) or [usual_scale(pipe)]:
             options = SamplingOptions(num_inference_steps=args.steps, autoguidance_scale=scale)
             x = Series(pipe, options).pictures(numbers)
             distance, recall = judge.scores(x)
@@ -78,7 +76,7 @@ def main():
             scores = [round(distance), f"{recall:.2f}", f"{copies:.1%}", f"{spread:.2f}"]
             rows.append([facts["steps"], round(facts["seconds"]), scale, *scores])
             if args.grids:
-                grid(to_pil(x[:GRID_PICTURES]), 8).save(args.grids / f"{facts['steps']}-{scale:g}.png")
+                save_grid(x, args.grids / f"{facts['steps']}-{scale:g}.png")
     columns = ["Steps", "Seconds", "Autoguidance", "Distance", "Recall", "Copies", "Colour spread over the data's"]
     table(f"{args.samples} samples", columns, rows)
 
