@@ -1,4 +1,6 @@
+import logging
 import os
+import re
 import shutil
 import tempfile
 
@@ -26,6 +28,31 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (item.config.option.markexpr == "gpu" and torch.cuda.is_available()):
         pytest.skip("needs a CUDA device and `-m gpu`")
+
+
+class _Warnings(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.WARNING)
+        self.messages = []
+
+    def emit(self, record):
+        self.messages.append(record.getMessage())
+
+
+@pytest.fixture(scope="session")
+def _warnings():
+    logging.getLogger("ddpm_hf").addHandler(handler := _Warnings())
+    return handler.messages
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_warning(_warnings, request):
+    """A warning means that an error was caught and the job went on, so a test must expect it."""
+    yield
+    expected = [marker.args[0] for marker in request.node.iter_markers("warns")]
+    unexpected = [text for text in _warnings if not any(re.search(pattern, text) for pattern in expected)]
+    _warnings.clear()
+    assert not unexpected
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from pretend_device import memory, waits
 from support import make_pipeline, quick_config, relative_error, seeded, whole_state, write_pictures
 
 from ddpm_hf import DistillConfig, EvaluationConfig, InputError, create_unet, distill, evaluate, load_pipeline, train
+from ddpm_hf.evaluation import guard
 from ddpm_hf.models import augmentation
 from ddpm_hf.training.step import Stepper
 from ddpm_hf.training.tasks.denoising import copy_guard, validation
@@ -34,7 +35,9 @@ def on_the_device(monkeypatch):
     monkeypatch.setattr(distillation.DistillationTask, "_solve", lambda *given: (solve(*given), waits.clear())[0])
     monkeypatch.setattr(augmentation, "FIRST_EPOCH", 0.1)
     monkeypatch.setattr(validation, "DRAWS", 4)
-    monkeypatch.setattr(copy_guard, "SAMPLING_STEPS", 1)
+    monkeypatch.setattr(guard, "SAMPLING_STEPS", 1)
+    monkeypatch.setattr(guard, "LEAST_SAMPLES", 2)
+    monkeypatch.setattr(copy_guard, "LEAST_SAMPLES", 2)
     monkeypatch.setattr("ddpm_hf.training.tasks.denoising.batches.MAX_PEERS", 4)
     monkeypatch.setattr(memory, "cap", float("inf"))
     with pretend_device.pretending():

@@ -146,6 +146,7 @@ def python(*words, env=None, cwd=None, check=True):
         timeout=240,
     )
     assert not check or done.returncode == 0, done.stderr[-3000:]
+    assert "going on without" not in done.stderr.lower(), done.stderr[-3000:]
     return done
 
 

@@ -2,18 +2,39 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import WEIGHTS, assert_identical, cli, contents, quick_config, refusal, seeded, steps_of, whole_state
+from PIL import Image, ImageFilter
+from support import (
+    WEIGHTS,
+    assert_identical,
+    cli,
+    contents,
+    make_pipeline,
+    quick_config,
+    refusal,
+    seeded,
+    steps_of,
+    whole_state,
+)
 
-from ddpm_hf import EvaluationConfig, InputError, evaluate, load_pipeline, push, train
+from ddpm_hf import DataConfig, EvaluationConfig, InputError, evaluate, load_pipeline, push, train
+from ddpm_hf.data.sources import given_data, open_source
+from ddpm_hf.data.training_set import load_training_set
 from ddpm_hf.evaluation.copies import CopyDetector, Copying
+from ddpm_hf.evaluation.guard import CopyCheck
 from ddpm_hf.hub.grids import SampleGrid
+from ddpm_hf.images import from_pixels, to_pil
 from ddpm_hf.models import augmentation
+from ddpm_hf.models.notes import write_note
+from ddpm_hf.models.pairing import Pairing
+from ddpm_hf.pipeline.series import Series
 from ddpm_hf.training import recipes
+from ddpm_hf.training.step import Stepper
 from ddpm_hf.training.tasks.denoising import copy_guard
 from ddpm_hf.training.tasks.denoising.task import DenoisingTask
 
@@ -28,36 +49,66 @@ def jittered(x):
     return x + 0.02 * torch.randn(x.shape, generator=seeded(9))
 
 
-def detector_of(x, **options):
-    return CopyDetector(lambda indices: x[indices], np.arange(len(x)), **options)
+def textured(count, seed, size=(32, 32)):
+    """Like photographs, in that shapes of every size matter equally."""
+    generator = seeded(seed)
+    layers = [torch.randn(count, 3, side, side, generator=generator) for side in (2, 4, 8, 16)]
+    return sum(F.interpolate(0.25 * layer, size, mode="bicubic") for layer in layers).clamp(-1, 1)
+
+
+def measure(data, samples):
+    detector = CopyDetector([lambda indices: data[indices]], np.arange(len(data)))
+    return detector.judge(detector.ratios(samples))
+
+
+def by_pillow(change):
+    return lambda x: from_pixels(torch.tensor(np.stack([change(picture) for picture in to_pil(x)])))
+
+
+CHANGES = {
+    "mirrored": lambda x: x.flip(3),
+    "flipped": lambda x: x.flip(2),
+    "a quarter turn": lambda x: x.rot90(1, (2, 3)),
+    "turned by 37 degrees": by_pillow(lambda p: p.resize((48, 48)).rotate(37, Image.BICUBIC).resize((32, 32))),
+    "shifted": lambda x: F.pad(x, (5, 0, 0, 3), mode="reflect")[..., 3:, :-5],
+    "flipped and shifted": lambda x: F.pad(x.flip(2), (3, 0, 0, 0), mode="reflect")[..., :-3],
+    "zoomed": by_pillow(lambda p: p.crop((3, 3, 29, 29)).resize((32, 32))),
+    "pale and blurred": by_pillow(lambda p: p.filter(ImageFilter.GaussianBlur(0.8)).point(lambda v: 90 + v // 2)),
+}
 
 
 class TestMeasure:
-    def test_it_is_the_nearest_over_the_second_nearest(self):
-        data = smooth(100, 0)
-        samples = torch.lerp(smooth(50, 1), data[:50], torch.linspace(0, 0.8, 50).view(-1, 1, 1, 1))
-        first, second = torch.cdist(samples.flatten(1).double(), data.flatten(1).double()).sort().values.T[:2]
-        copying = detector_of(data).measure(samples)
-        assert copying.share == float((first < second / 2).double().mean()) > 0.1 and copying.is_copying
+    @pytest.mark.parametrize("change", CHANGES)
+    def test_copies_are_found_in_any_pose(self, change):
+        data = textured(300, 0)
+        assert measure(data, jittered(CHANGES[change](data[:50]))).share > 0.9
+
+    @pytest.mark.parametrize("size", [(32, 32), (16, 48), (96, 64), (4, 4), (1, 8)], ids=str)
+    def test_pictures_of_any_shape(self, size):
+        data = textured(60, 0, size)
+        assert measure(data, data.flip(3)).is_copying and not measure(data, textured(100, 1, size)).is_copying
 
     @pytest.mark.parametrize("data", [smooth(100, 0), smooth(2, 0), smooth(1, 0)], ids=len)
     def test_copies_are_found_and_new_pictures_are_not(self, data):
-        assert detector_of(data).measure(jittered(data)).share == 1
-        assert not detector_of(data).measure(smooth(200, 1)).is_copying
+        assert measure(data, jittered(data)).share == 1
+        assert not measure(data, smooth(200, 1)).is_copying
 
     def test_pictures_that_were_saved_twice_hide_no_copies(self):
         data = smooth(50, 0)
-        copying = detector_of(torch.cat([data, data + 0.004])).measure(jittered(data))
-        assert (copying.share, copying.chance, copying.is_copying) == (1, 0, True)
+        copying = measure(torch.cat([data, data + 0.004]), jittered(data))
+        assert (copying.share, copying.is_copying) == (1, True) and copying.chance < 0.03
 
     def test_a_burst_of_all_but_equal_shots_hides_no_copies(self):
         data = smooth(20, 0)
         burst = data[:1] + 0.005 * torch.randn(100, 3, 16, 16, generator=seeded())
-        assert detector_of(torch.cat([burst, data])).measure(jittered(burst)).share == 1
+        assert measure(torch.cat([burst, data]), jittered(burst)).share == 1
 
-    def test_mirrored_copies_count_if_the_run_mirrors(self):
-        data = smooth(50, 0)
-        assert [detector_of(data, mirrors=mirrors).measure(data.flip(3)).share for mirrors in (False, True)] == [0, 1]
+    @pytest.mark.parametrize("change", ["mirrored", "zoomed"])
+    def test_second_shots_of_every_scene_are_no_excuse(self, change):
+        scenes = textured(50, 0)
+        samples = torch.cat([CHANGES["flipped"](scenes[:10]), textured(90, 1)])
+        copying = measure(torch.cat([scenes, CHANGES[change](scenes)]), jittered(samples))
+        assert copying.is_copying and copying.share == pytest.approx(0.1, abs=0.02)
 
     @pytest.mark.parametrize("kind", ["plain", "one pattern at any brightness", "three knobs"])
     @pytest.mark.parametrize("seed", range(3))
@@ -69,7 +120,67 @@ class TestMeasure:
             "one pattern at any brightness": patterns[0] + knobs[:, :1, None, None],
             "three knobs": torch.einsum("nk,kchw->nchw", knobs, patterns),
         }[kind]
-        assert not detector_of(x[:100]).measure(x[100:]).is_copying
+        assert not measure(x[:100], x[100:]).is_copying
+
+    def test_the_data_is_read_once_and_then_only_where_it_is_needed(self):
+        data, reads = textured(8000, 0, (8, 8)), []
+        detector = CopyDetector([lambda indices: reads.append(len(indices)) or data[indices]], np.arange(len(data)))
+        detector.judge(detector.ratios(data[:16]))
+        assert sum(reads) < 1.5 * len(data)
+        reads.clear()
+        detector.judge(detector.ratios(data[:16]))
+        assert sum(reads) < 200
+
+    def test_evaluate_searches_every_picture_and_every_random_crop(self, tmp_path):
+        wide = textured(40, 0, (16, 32))
+        for name, x in {"data": wide, "ends": wide[-8:, :, :, :16].flip(2), "new": textured(50, 1, (16, 16))}.items():
+            (tmp_path / name).mkdir()
+            for number, picture in enumerate(to_pil(x)):
+                picture.save(tmp_path / name / f"{number:02d}.png")
+        flags = [tmp_path / "data", "--metrics=copies", "--resolution=16", "--no-center_crop", "--num_real_images=4"]
+        ends, new = (cli("evaluate", tmp_path / name, *flags)["copies"] for name in ("ends", "new"))
+        assert (ends["value"], ends["real_count"], new["value"]) == (1, 40, 0)
+
+
+class TestCheck:
+    """Stand-in samplers, so that what a model draws is known."""
+
+    def check(self, monkeypatch, pipe, draw, x):
+        def samples(series, numbers):
+            labels = [series.labels[number % len(series.labels)] if series.labels else None for number in numbers]
+            return torch.stack([draw(number, label, series.conditions) for number, label in zip(numbers, labels)])
+
+        monkeypatch.setattr(Series, "samples", samples)
+        source = open_source(DataConfig(), given=given_data(x.clamp(-1, 1)))
+        return CopyCheck(load_training_set(source, DataConfig(), x.shape[2:], 3, False)).measure(pipe)
+
+    @pytest.mark.parametrize("copied", [299, None, "none"])
+    def test_one_class_among_hundreds_is_caught(self, copied, monkeypatch):
+        data, new = textured(30, 0, (16, 16)), textured(1000, 1, (16, 16))
+        pipe = make_pipeline([f"class {row}" for row in range(300)])
+        write_note(pipe.unet, "no_class_trained", True)
+        copying = self.check(monkeypatch, pipe, lambda at, label, _: data[0] if label == copied else new[at], data)
+        assert copying.is_copying == (copied != "none")
+
+    @pytest.mark.parametrize(("every", "samples", "is_copying"), [(1000, 64, False), (10, 256, True), (2, 64, True)])
+    def test_a_doubt_gets_more_samples(self, every, samples, is_copying, pipe, monkeypatch):
+        data, new = textured(30, 0), textured(256, 1)
+        copying = self.check(monkeypatch, pipe, lambda at, *_: data[0] if at % every == every - 1 else new[at], data)
+        assert (copying.samples, copying.is_copying) == (samples, is_copying)
+
+    @pytest.mark.parametrize("count", [3, 40])
+    @pytest.mark.parametrize("kind", ["follows", "ignores", "copies from a blank"])
+    def test_a_paired_model_may_follow_its_condition(self, kind, count, pipe, monkeypatch):
+        data = textured(count, 0)
+        data = (data + data.flip(2, 3)) / 2  # so that a turned condition is still a training one
+        Pairing("downscale2", 3, True).record(pipe.unet)
+
+        def draw(number, label, conditions):
+            condition = conditions[number % len(conditions)]
+            is_copy = kind == "ignores" or (kind == "copies from a blank" and not condition.any())
+            return data[number % count] if is_copy else F.interpolate(condition[None], 32, mode="bicubic")[0]
+
+        assert self.check(monkeypatch, pipe, draw, data).is_copying == (kind != "follows")
 
 
 class TestAugmentation:
@@ -147,11 +258,13 @@ class TestGuard:
         monkeypatch.setattr(copy_guard, "LEAST_GAP", 1)
         monkeypatch.setattr(copy_guard, "FIRST_EPOCH", 0.1)
 
-        def measure(self, count):
-            is_copying = self.trainer.state.step >= 4
-            return Copying(0.5 * is_copying, 0.0, count, is_copying)
+        steps, step = [0], Stepper.step
+        monkeypatch.setattr(Stepper, "step", lambda self, *at: steps.append(at[0]) or step(self, *at))
 
-        monkeypatch.setattr(copy_guard.CopyGuard, "measure_copying", measure)
+        def measure(self, pipeline, count):
+            return Copying(0.5 * (steps[-1] >= 4), 0.0, count, steps[-1] >= 4)
+
+        monkeypatch.setattr(CopyCheck, "measure", measure)
 
     def test_the_export_is_the_last_state_that_did_not_copy(self, copies_from_step_4, pictures, tmp_path, hub):
         for name, steps in (("whole", 8), ("run", 6), ("run", 8)):
@@ -160,7 +273,7 @@ class TestGuard:
         run = tmp_path / "run"
         assert (run / WEIGHTS).read_bytes() == (tmp_path / "whole/checkpoint-3" / WEIGHTS).read_bytes()
         card = (run / "README.md").read_text()
-        assert "went on to step 8" in card and "| Copies | 0.0% of 16 samples at step 3" in card
+        assert "went on to step 8" in card and "| Copies | 0.0% of 64 samples at step 3" in card
         before = contents(run)
         assert train(config).already_finished and contents(run) == before
         assert push(run, "me/kept") == "me/kept"
@@ -188,20 +301,20 @@ class TestGuard:
         data = ((smooth(4, 0).clamp(-1, 1) + 1) * 127.5).byte()
         shares = []
 
-        def measure(self, count):
-            shares.append(self.detector.measure(jittered(data[:1] / 127.5 - 1)).share)
+        def measure(self, pipeline, count):
+            shares.append(self.detector.judge(self.detector.ratios(jittered(data[:1] / 127.5 - 1))).share)
             return Copying(0.0, 0.0, count, False)
 
-        monkeypatch.setattr(copy_guard.CopyGuard, "measure_copying", measure)
+        monkeypatch.setattr(CopyCheck, "measure", measure)
         train(quick_config(None, tmp_path, max_train_steps=1), data[[0] * 20 + [1, 2, 3]])
         assert shares == [1]
 
     def test_a_grid_is_redrawn_where_it_holds_a_copy(self, pipe):
         grid = SampleGrid(pipe, 4, 2)
         first = grid.samples.clone()
-        assert grid.image_without(lambda x: (x == first[2]).flatten(1).all(1))
+        assert grid.image_without(SimpleNamespace(is_copy=lambda _, x: (x == first[2]).flatten(1).all(1)))
         assert [torch.equal(*pair) for pair in zip(grid.samples, first)] == [True, True, False, True]
-        assert grid.image_without(lambda x: torch.ones(len(x), dtype=torch.bool)) is None
+        assert grid.image_without(SimpleNamespace(is_copy=lambda _, x: torch.ones(len(x), dtype=torch.bool))) is None
 
 
 @pytest.mark.parametrize(

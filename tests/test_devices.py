@@ -39,6 +39,7 @@ def test_a_device_that_is_not_there_is_named(pictures, tmp_path):
         train(quick_config(pictures, tmp_path, device="gpu"))
 
 
+@pytest.mark.warns("^Cannot compile")
 def test_a_failed_compilation_falls_back_and_takes_none_of_the_runs_time(
     pictures, finished_run, tmp_path, monkeypatch, caplog
 ):

@@ -40,6 +40,7 @@ def shortened(words):
     network = [] if "--pretrained_model_name_or_path" in words else ["--model=tiny"]
     more = {
         "train": [*run, *network, "--resolution=8", "--ddpm_num_inference_steps=1"],
+        "demo": run[:1],
         "distill": run,
         "sample": ["--num_images=2", "--num_inference_steps=3"],
         "evaluate": ["--num_images=4", "--num_inference_steps=3", "--dinov2_model=dino"],

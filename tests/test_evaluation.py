@@ -178,6 +178,7 @@ def test_a_conditional_model_is_never_scored_unconditionally_unsaid(pictures, sm
         score(["cat", "dog"], tmp_path / "two.parquet")
 
 
+@pytest.mark.warns("^Could not write nearest")
 def test_nearest_spares_a_picture_of_that_name_and_survives_one_that_cannot_be_written(pictures, small_dino, tmp_path):
     (tmp_path / "nearest.png").write_text("mine")
     for folder, sheet in ((tmp_path, str(tmp_path / "nearest-2.png")), (tmp_path / "nearest.png", None)):
@@ -225,6 +226,7 @@ def test_camera_photos_are_read_as_training_read_them(tmp_path):
     assert cli("evaluate", tmp_path / "run", photos, "--metrics=bpd")["bpd"]["count"] == 2
 
 
+@pytest.mark.warns("^Could not load DINOv2")
 def test_a_bare_evaluate_scores_unseen_pictures_quality_beside_its_floor_and_copies(small_dino, tmp_path, caplog):
     data = write_pictures(tmp_path / "data", 100)
     for file in data.iterdir():  # dark, and so unlike an untrained model's noise

@@ -58,7 +58,7 @@ def test_outputs_and_gradients_match_stock_on_the_cpu(dtype, tolerance, fused, m
     wanted = torch.autograd.grad(expected.square().sum(), list(unet.parameters()))
     trainable, network = TrainableUNet(copy.deepcopy(unet).cuda(), dtype), Network(unet.cuda(), dtype)
     assert trainable.fused == network.rewritten == fused
-    with exact_fp32(dtype):
+    with exact_fp32(dtype, torch.device("cuda")):
         got = torch.autograd.grad(trainable(x.cuda(), t.cuda()).square().sum(), list(trainable.parameters()))
     assert relative_error(*(torch.cat([g.cpu().flatten() for g in side]) for side in (got, wanted))) < tolerance
     for turn in range(graphs.EAGER_CALLS + 2):

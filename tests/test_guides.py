@@ -13,7 +13,9 @@ from support import WEIGHTS, assert_identical, cli, make_pipeline, quick_config,
 
 from ddpm_hf import DDPMPipeline, InputError, load_pipeline, push, train
 from ddpm_hf.evaluation.copies import Copying
+from ddpm_hf.evaluation.guard import CopyCheck
 from ddpm_hf.models.guide import Guide
+from ddpm_hf.training.step import Stepper
 from ddpm_hf.training.tasks.denoising import copy_guard, guides
 
 GUIDE = "guide/diffusion_pytorch_model.safetensors"
@@ -65,6 +67,7 @@ def test_a_fit_holds_only_for_the_guidance_that_it_was_made_with():
     assert np.array_equal(drawn(pipe, autoguidance_scale=1), before[1])
 
 
+@pytest.mark.warns("guide cannot be loaded")
 def test_it_travels_with_the_model_and_stock_diffusers_passes_it_by(tmp_path, hub, caplog):
     pipe = with_guide(make_pipeline())
     pipe.save_pretrained(tmp_path / "model")
@@ -121,12 +124,15 @@ def test_an_earlier_state_is_exported_with_the_guide_that_it_was_checked_with(pi
     monkeypatch.setattr(copy_guard, "FIRST_EPOCH", 0.1)
     checked = {}
 
-    def measure(self, count):
-        step, guide = self.trainer.state.step, self.task.pipeline.guide
+    steps, take = [], Stepper.step
+    monkeypatch.setattr(Stepper, "step", lambda self, *at: steps.append(at[0]) or take(self, *at))
+
+    def measure(self, pipeline, count):
+        step, guide = steps[-1], pipeline.guide
         checked[step] = guide and guide.steps
         return Copying(0.5 * (step >= 4), 0.0, count, step >= 4)
 
-    monkeypatch.setattr(copy_guard.CopyGuard, "measure_copying", measure)
+    monkeypatch.setattr(CopyCheck, "measure", measure)
     train(quick_config(pictures, tmp_path / "run", max_train_steps=5, checkpointing_steps=1))
     shutil.copytree(tmp_path / "run/checkpoint-5", tmp_path / "moved/checkpoint-5")
     train(quick_config(pictures, tmp_path / "moved", max_train_steps=6, **LATEST))

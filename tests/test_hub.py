@@ -52,8 +52,8 @@ def test_a_pushed_model_opens_in_stock_diffusers_from_a_repo_id_and_a_folder(hub
     assert (tmp_path / "sample.png").exists()
 
 
-def test_push_takes_a_checkpoint_and_keeps_an_edited_card(hub, finished_run, tmp_path):
-    cli("push", finished_run / "checkpoint-3", "--hub_model_id", "org/early")
+def test_push_takes_a_checkpoint_and_keeps_an_edited_card(hub, finished_run, pictures, tmp_path):
+    cli("push", finished_run / "checkpoint-3", "--hub_model_id", "org/early", "--train_data_dir", pictures)
     assert (
         set(hub.files["org/early"]) == PUBLISHED and b"| Steps | 3 at batch 8 |" in hub.files["org/early"]["README.md"]
     )

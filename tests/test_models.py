@@ -54,6 +54,7 @@ def test_the_pickle_flag_runs_no_code(pipe, tmp_path, capsys):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.warns("has no scheduler")
 def test_a_checkpoint_of_the_example_script(pipe, pictures, tmp_path, caplog):
     checkpoint = tmp_path / "theirs/checkpoint-500"
     diffusers.EMAModel(

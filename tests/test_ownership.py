@@ -11,12 +11,14 @@ import pytest
 from PIL import Image
 from support import WEIGHTS, at_step, cli, contents, quick_config, quick_flags, refusal, steps_of, write_pictures
 
-from ddpm_hf import InputError, load_pipeline, train
+from ddpm_hf import DistillConfig, InputError, distill, load_pipeline, train
+from ddpm_hf.cli import build_parser
 from ddpm_hf.cli.demo import CREDIT
 from ddpm_hf.pipeline.series import Series
 from ddpm_hf.runs import checkpoints
 from ddpm_hf.runs.output_folder import OutputFolder
 from ddpm_hf.runs.run_folder import RunFolder
+from ddpm_hf.training.tasks.denoising import guides
 
 LATEST = {"resume_from_checkpoint": "latest"}
 OVERWRITE = "--overwrite_output_dir"
@@ -171,6 +173,7 @@ class TestRuns:
         assert "not a file of ours" in refusal(capsys, "tune", run, "--output_dir", tmp_path / "other", OVERWRITE)
         assert contents(run) == before
 
+    @pytest.mark.warns("^bpd: ")
     def test_a_full_disk_leaves_the_card_whole_and_the_scores_said(self, run, pictures, capsys, caplog, monkeypatch):
         card = (run / "README.md").read_bytes()
         monkeypatch.setattr(Path, "write_bytes", fail)
@@ -216,6 +219,59 @@ class TestRuns:
         assert {
             stat.S_IMODE((tmp_path / name).stat().st_mode) for name in contents(tmp_path) if "lock" not in name
         } == {0o640}
+
+
+class TestEveryFile:
+    """The files are found by walking real folders, so that a new one cannot escape the rule."""
+
+    @pytest.fixture(params=["plain", "latent with a guide", "paired", "student", "tuned"])
+    def job(self, request, finished_run, pictures, small_autoencoder, tmp_path, monkeypatch):
+        monkeypatch.setattr(guides, "FIRST_STEP", 1)
+        options = {"max_train_steps": 2, "overwrite_output_dir": True}
+        if request.param == "student":
+            return lambda out: distill(finished_run, DistillConfig(output_dir=out, train_batch_size=2, **options))
+        if request.param == "tuned":
+            train(quick_config(pictures, tmp_path / "source", autoencoder=small_autoencoder, **options))
+            words = ["tune", tmp_path / "source", OVERWRITE, *QUICK_TUNE, "--output_dir"]
+            return lambda out: (args := build_parser().parse_args(map(str, [*words, out]))).run(args)
+        options |= {"autoencoder": small_autoencoder} if "latent" in request.param else {}
+        options |= {"condition_from": "grey"} if "paired" in request.param else {}
+        return lambda out: train(quick_config(pictures, out, **options))
+
+    def test_a_file_or_link_of_the_users_is_refused_before_any_work(self, job, tmp_path):
+        job(tmp_path / "real")
+        names = {name for name in contents(tmp_path / "real") if not name.startswith(".ddpm-hf")} - {"README.md"}
+        folders = {Path(name).parts[0] for name in names if "/" in name}
+        cases = [(name, "file") for name in names] + [(name, kind) for name in folders for kind in ("file", "link")]
+        for number, (name, kind) in enumerate(sorted(cases)):
+            out = tmp_path / f"case-{number}/out"
+            (out / name).parent.mkdir(parents=True)
+            if kind == "link":
+                (out / name).symlink_to(shutil.copytree(tmp_path / "real" / name, out.parent / "elsewhere"))
+            else:
+                (out / name).write_text("mine")
+            before = contents(out.parent)
+            with pytest.raises(InputError, match=Path(name).parts[0]):
+                job(out)
+            assert contents(out.parent) == before, name
+
+    def test_a_link_that_appears_during_a_run_is_not_followed(self, run, pictures, tmp_path, monkeypatch):
+        monkeypatch.setattr(guides, "FIRST_STEP", 1)
+        out, elsewhere = tmp_path / "out", run / "unet"
+        before = contents(elsewhere)
+        at_step(monkeypatch, 2, lambda: [(out / name).symlink_to(elsewhere) for name in ("guide", "previews", "unet")])
+        train(quick_config(pictures, out))
+        assert contents(elsewhere) == before and load_pipeline(out).guide and (out / "set-aside-1").exists()
+
+    def test_a_resume_spares_an_edited_guide_and_previews_that_it_does_not_need(self, pictures, tmp_path, monkeypatch):
+        monkeypatch.setattr(guides, "FIRST_STEP", 1)
+        train(quick_config(pictures, tmp_path))
+        (tmp_path / "previews/step-0000006.png").write_text("mine")
+        train(quick_config(pictures, tmp_path, max_train_steps=7, **LATEST))
+        assert (tmp_path / "previews/step-0000006.png").read_text() == "mine"
+        (tmp_path / "guide/config.json").write_text((tmp_path / "guide/config.json").read_text() + "\n")
+        with pytest.raises(InputError, match="guide.config.json, which has been edited"):
+            train(quick_config(pictures, tmp_path, max_train_steps=8, **LATEST))
 
 
 class TestReleasedRuns:

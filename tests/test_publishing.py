@@ -48,6 +48,7 @@ def test_the_users_text_survives_every_export_tune_and_push(editor, hub, run, pi
     assert (b"\r\n" in (run / "README.md").read_bytes()) == ("CRLF" in editor)
 
 
+@pytest.mark.warns("^The card is left")
 def test_a_card_that_cannot_be_read_is_left_alone_and_not_pushed(hub, run, pictures):
     for content, cause in ((THEIR_CARD.encode("utf-16"), "not UTF-8"), (b"---\na: [\n---\nmine", "not valid")):
         (run / "README.md").write_bytes(content)

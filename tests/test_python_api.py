@@ -122,8 +122,8 @@ def test_a_given_network_starts_from_its_weights_and_keeps_frozen_ones(pictures,
     unet = make_pipeline().unet
     unet.down_blocks.requires_grad_(False)
     before = copy.deepcopy(unet.state_dict())
-    for steps in (2, 4):
-        train(quick_config(pictures, tmp_path / "run", model=None, max_train_steps=steps, **LATEST), unet=unet)
+    for steps, given in ((1, unet), (2, None), (3, None), (4, unet)):
+        train(quick_config(pictures, tmp_path / "run", model=None, max_train_steps=steps, **LATEST), unet=given)
     train(quick_config(pictures, tmp_path / "whole", model=None, max_train_steps=4), unet=unet)
     assert_identical(whole_state(tmp_path / "run", 4), whole_state(tmp_path / "whole", 4))
     assert_identical(unet.state_dict(), before)
@@ -200,14 +200,72 @@ def test_callbacks_see_every_event_stop_a_run_and_keep_their_state(pictures, fin
     assert_identical(state, whole_state(finished_run, 6))
 
 
-def test_an_error_in_a_callback_saves_the_run(pictures, tmp_path):
+@pytest.mark.warns("^Saved at step")
+@pytest.mark.parametrize("error", [AssertionError, ddpm_hf.RunError, SystemExit])
+def test_an_error_in_a_callback_saves_the_run(error, pictures, tmp_path):
     class Broken(TrainCallback):
         def on_step_end(self, state):
-            assert state.step < 2
+            if state.step == 2:
+                raise error
 
-    with pytest.raises(AssertionError):
+    with pytest.raises(error):
         train(quick_config(pictures, tmp_path), callbacks=[Broken()])
     assert steps_of(tmp_path) == 2
+
+
+class Keeper(TrainCallback):
+    def __init__(self, state):
+        self.state_dict, self.loaded = state, None
+
+    def load_state_dict(self, tensors):
+        self.loaded = tensors
+
+
+def test_a_callback_may_keep_any_tensors(pictures, tmp_path):
+    shared = torch.ones(2, 3, requires_grad=True)
+    state = {"best": torch.tensor(torch.inf), "last": torch.tensor(torch.nan), "a": shared, "b": shared.T}
+    train(quick_config(pictures, tmp_path, max_train_steps=1), callbacks=[Keeper(lambda: state)])
+    train(quick_config(pictures, tmp_path, max_train_steps=2, **LATEST), callbacks=[keeper := Keeper(dict)])
+    torch.testing.assert_close(keeper.loaded, state, equal_nan=True)
+
+
+@pytest.mark.warns("^Saved at step")
+@pytest.mark.parametrize("steps", [2, 6], ids=["at the end", "on the way"])
+@pytest.mark.parametrize(
+    "state",
+    [
+        lambda: 1 / 0,
+        lambda: None,
+        lambda: {"a": "text"},
+        lambda: {1: torch.ones(1)},
+        lambda: {"a": torch.eye(2).to_sparse()},
+    ],
+    ids=["raises", "no dict", "no tensor", "no name", "sparse"],
+)
+def test_a_fault_in_a_callbacks_state_never_costs_the_weights(state, steps, finished_run, pictures, tmp_path):
+    with pytest.raises(ddpm_hf.RunError, match="step 2 was saved without the state of Keeper"):
+        train(quick_config(pictures, tmp_path, max_train_steps=steps, checkpointing_steps=2), callbacks=[Keeper(state)])
+    train(quick_config(pictures, tmp_path, max_train_steps=6, **LATEST))
+    assert_identical(whole_state(tmp_path, 6), whole_state(finished_run, 6))
+
+
+def test_the_callers_choice_of_tf32_neither_raises_nor_is_lost(pictures, tmp_path):
+    program = f"""
+import torch, ddpm_hf
+from ddpm_hf.runtime.devices import exact_fp32
+data = dict(train_data_dir={str(pictures)!r})
+for choice in ("tf32", "ieee"):
+    torch.backends.fp32_precision = choice
+    config = ddpm_hf.TrainConfig(output_dir=choice, max_train_steps=1, mixed_precision="no", **data)
+    ddpm_hf.load_pipeline(ddpm_hf.train(config).output_dir)(num_inference_steps=2, precision="fp32")
+    assert torch.backends.cudnn.conv.fp32_precision == choice
+for choice in ("ieee", "tf32"):
+    torch.backends.fp32_precision = choice
+    with exact_fp32(torch.float32, torch.device("cuda")):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    print(torch.backends.cudnn.conv.fp32_precision)
+"""
+    assert python("-c", program, cwd=tmp_path).stdout.split() == ["ieee", "tf32"]
 
 
 def test_a_notebook_may_make_its_own_accelerator_before_or_after(pictures, tmp_path):

@@ -78,6 +78,7 @@ def test_conflicts_are_named(run, pictures, tmp_path):
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "training_state.safetensors", "training_state.json", "unet/config.json"])
+@pytest.mark.warns("passing over it")
 def test_latest_passes_over_a_damaged_checkpoint(name, run, finished_run, pictures):
     content = bytearray((run / "checkpoint-6" / name).read_bytes())
     content[len(content) // 2] ^= 1
@@ -87,6 +88,7 @@ def test_latest_passes_over_a_damaged_checkpoint(name, run, finished_run, pictur
     assert_identical(whole_state(run, 6), whole_state(finished_run, 6))
 
 
+@pytest.mark.warns("passing over it")
 def test_a_limit_of_one_survives_damage_and_a_full_disk(finished_run, pictures, tmp_path, monkeypatch):
     def fill_disk(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -106,6 +108,7 @@ def test_a_limit_of_one_survives_damage_and_a_full_disk(finished_run, pictures, 
     assert_identical(whole_state(tmp_path, 6), whole_state(finished_run, 6))
 
 
+@pytest.mark.warns("passing over it")
 def test_damaged_checkpoints_and_newer_formats_are_never_started_over(run, pictures):
     for step in (3, 6):
         (run / f"checkpoint-{step}" / WEIGHTS).unlink()

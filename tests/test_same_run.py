@@ -113,6 +113,7 @@ def test_a_renamed_class_is_named(pictures, tmp_path):
         train(quick_config(data, tmp_path / "run", **LATEST))
 
 
+@pytest.mark.warns("^Saved at step")
 def test_an_error_in_a_step_saves_the_steps_before_it(finished_run, pictures, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError, match="it broke"):
         at_step(patch, 5, fail)
@@ -123,6 +124,7 @@ def test_an_error_in_a_step_saves_the_steps_before_it(finished_run, pictures, tm
 
 
 @pytest.mark.parametrize(("owner", "name"), [(DenoisingTask, "preview"), (LogFile, "append"), (DDPMPipeline, "tune")])
+@pytest.mark.warns("it broke")
 def test_logs_previews_and_tuning_neither_end_a_run_nor_skip_its_push(
     owner, name, hub, pictures, tmp_path, monkeypatch, caplog
 ):

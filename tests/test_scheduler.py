@@ -110,6 +110,7 @@ def test_stays_finite_where_stock_does_not():
     assert zero_snr.step(batch(1), 999, batch(0)).prev_sample.isfinite().all()
 
 
+@pytest.mark.warns("not at noise")
 def test_a_schedule_that_stops_short_of_noise_warns(caplog):
     DDPMScheduler(200)
     assert "alpha_bar = 0.13" in caplog.text

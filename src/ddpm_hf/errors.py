@@ -20,6 +20,10 @@ class RunError(RuntimeError):
     exit_code = 1
 
 
+class UnsavedError(RunError):
+    """A run's newest state cannot be saved, or is not worth saving."""
+
+
 def speak_in_flags(on: bool) -> None:
     """The command line turns this on while a command runs."""
     global _speaks_in_flags

@@ -34,9 +34,9 @@ def run(args: argparse.Namespace) -> Report:
     options = read_config(args, DemoOptions)
     from .. import load_pipeline, train
     from ..hub.grids import sample_grid
+    from ..runs.legacy import read_marker
     from ..runs.names import GRID
     from ..runs.pictures import write_sheet
-    from ..runs.run_folder import read_marker
 
     holds_a_demo = read_marker(Path(options.output_dir)).get("command") == DemoConfig.command
     flags: dict[str, Any] = vars(options) | {"overwrite_output_dir": options.overwrite_output_dir or holds_a_demo}

@@ -33,13 +33,15 @@ def run(args: argparse.Namespace) -> Report:
     from ..hub.origin import Origin
     from ..pipeline.loading import load_resolved, resolve_model
     from ..runs.model_folder import ModelFolder
+    from ..runs.names import model_files
     from ..runtime.processes import start_processes
     from ..samplers.tuning import USUAL_PICTURES
 
     with ModelFolder(options.output_dir) as folder:
         location = resolve_model(args.model)
-        is_same_model = folder.check_takes_copy_of(Path(location), options.overwrite_output_dir)
         pipeline = load_resolved(location, None, start_processes(options).device, options.allow_pickle)
+        files = model_files(pipeline.is_latent, pipeline.guide is not None)
+        is_same_model = folder.check_takes_copy_of(Path(location), files, options.overwrite_output_dir)
         origin = Origin.of(location)
         paths = list(condition_files(options.condition_image).values()) if options.condition_image else []
         conditions = paths[: options.num_images or USUAL_PICTURES] or None

@@ -4,10 +4,11 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +62,11 @@ class Pictures:
         """The first of each set of exact duplicates, in order."""
         return np.sort(np.unique(self.hashes, return_index=True)[1])
 
+    @property
+    def unordered_digest(self) -> str:
+        """The same for the same pictures in any order."""
+        return xxhash.xxh3_64_hexdigest(np.unique(self.hashes).tobytes())
+
     def spread(self, count: int) -> "Pictures":
         """At most `count` of them, evenly spaced."""
         if count >= len(self):
@@ -85,8 +91,13 @@ class Pictures:
             )
         return torch.from_numpy(np.ascontiguousarray(pixels[..., : self.channels]))
 
-    def batch(self, indices: np.ndarray) -> Tensor:
-        return from_pixels(self.pixels(indices))
+    def batch(self, indices: np.ndarray, position: float = 0.5) -> Tensor:
+        return from_pixels(self.pixels(indices, np.full(len(indices), position)))
+
+    def views(self) -> list[Callable[[np.ndarray], Tensor]]:
+        """Readers of the centre crops and, where crops are random, of those at both ends."""
+        positions = (0.5,) if (self.extents == self.size).all() else (0.5, 0.0, 1 - 1e-6)
+        return [partial(self.batch, position=position) for position in positions]
 
 
 def choose_size(source: Source, config: DataConfig, multiple: int = 4, side: int = DEFAULT_SIDE) -> tuple[int, int]:

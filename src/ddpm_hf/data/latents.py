@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,10 @@ class Latents:
 
     def batch(self, indices: np.ndarray, is_mirrored: np.ndarray | bool = False) -> Tensor:
         return torch.from_numpy(self.values[indices, np.asarray(is_mirrored, int)]).float() * self.scale
+
+    def views(self) -> list[Callable[[np.ndarray], Tensor]]:
+        """Readers of the latents, and of those of any mirror images."""
+        return [partial(self.batch, is_mirrored=bool(side)) for side in range(self.values.shape[1])]
 
     def spread(self) -> float:
         """The root mean square, from a sample."""

@@ -29,10 +29,6 @@ class TrainingSet:
     conditions: Pictures | None = None  # paired with `pictures`, unless they are made from them
     held_out_conditions: Pictures | None = None
 
-    def samples(self, indices: np.ndarray) -> Tensor:
-        """What is diffused, (B, C, H, W) on the host."""
-        return (self.latents or self.pictures).batch(indices)
-
     def held_out_samples(self, indices: np.ndarray) -> Tensor:
         return (self.held_out_latents or self.held_out).batch(indices)
 

@@ -27,7 +27,9 @@ class EvaluationConfig(ModelOptions, SamplingOptions, DataConfig):
     num_images: int | None = option(
         None, "samples to draw (default: 1000, or all of a folder), and pictures for bpd (default: 64)", within=(1,)
     )
-    num_real_images: int = option(50_000, "the most real pictures to compare with", within=(2,))
+    num_real_images: int = option(
+        50_000, "the most real pictures for a distance; copies are sought in all", within=(2,)
+    )
     exact: bool = option(False, "bpd: sum over every timestep instead of estimating")
     dinov2_model: str | None = option(
         None, f"a Hub id or a folder (default: {PUBLISHED_DINO}, or the small one for a summary)"

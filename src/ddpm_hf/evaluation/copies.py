@@ -1,11 +1,13 @@
 """Whether samples repeat training pictures.
 
-A sample is a copy if its nearest training picture is under half as far as the next. Real pictures come that near one
-another by chance, often so in plain or repetitive data, so a model is accused only beyond what they do.
+A sample is a copy if its nearest training picture is much nearer than the next. That ratio is taken twice. One
+compares shapes in any pose and light, as a person recognises a photograph. The other compares pixels in place, for
+data such as sprites, in which all shapes repeat. Real pictures come near one another by chance, so a model is accused
+only beyond what they do.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,110 +17,159 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.rows import evenly_spaced
+from .alignment import band_pass, normalise, refine, shrink, starting_poses, warp
 
-COPY_RATIO = 0.5
-TOLERATED_SHARE = 0.01
-# A model on its way to copying shows it first here, and a few samples say more of a larger share.
-NEAR_RATIO = 0.6
-TOLERATED_NEAR_SHARE = 0.04
+COPY_RATIOS = torch.tensor([0.75, 0.5])  # under which a sample is a copy, by shapes and by pixels
+TOLERATED_SHARE = 0.02  # beyond chance
 STANDARD_ERRORS = 3
-
-MAX_SIDE = 32  # pictures are compared at about this size
-# Pictures this close, as a share of the distance between two random ones, are one picture saved twice.
-SAME_PICTURE = 0.08
-LEAST_DIFFERENCE = 2 / 127.5
+MOST_CHANCE = 0.05  # in repetitive data the ratios are lowered, until no more real pictures fall under them
 PROBES = 256
+
+# All pictures are searched as thumbnails. The best few are then read again, aligned, and compared in detail.
+THUMBNAIL_SIDE, THUMBNAIL_BAND = 8, (0.03, 0.15)
+DETAIL_SIDE, DETAIL_BAND = 32, (0.015, 0.08)
+CANDIDATES = 12
+LEAST_OVERLAP = 0.45
+
+# The distance between shapes is √(1 - correlation). Unrelated photographs are about this far apart.
+UNRELATED = 0.8
+SAME_SHAPES = 0.25
+# A training picture with a few others this near, and all the rest that far, is one of several shots of a scene.
+SAME_SCENE, OTHER_SCENE, MOST_SHOTS = 0.5, 0.7, 3
+# Pixels this close, as a share of the distance between two random pictures, are one picture saved twice.
+SAME_PIXELS = 0.08
+LEAST_DIFFERENCE = 2 / 127.5
+
 VALUES_AT_ONCE = 2**22
+SAMPLES_AT_ONCE = 16
+THUMBNAILS_AT_ONCE = 512
+
+Reader = Callable[[np.ndarray], Tensor]  # from indices to (B, C, H, W) on the host
 
 
 @dataclass(frozen=True)
 class Copying:
     share: float  # of the samples that are copies
-    chance: float  # the same for real pictures that are held out
+    chance: float  # the same for training pictures, each left out in turn
     samples: int
     is_copying: bool
 
 
 class CopyDetector:
-    """Compares with `read(indices)`, which gives (B, C, H, W) on the host, and with `mirrors` their mirror images.
+    """Compares samples with the pictures at `indices`, which it reads once.
 
-    `held_out` has real pictures that are not among them. Training pictures stand in for more, each left out in turn.
+    `views` has a reader for each way in which training shows them, such as a crop, with the usual one first.
     """
 
-    def __init__(
-        self,
-        read: Callable[[np.ndarray], Tensor],
-        indices: np.ndarray,
-        held_out: Tensor | None = None,
-        mirrors: bool = False,
-        max_side: int = MAX_SIDE,
-    ) -> None:
-        self.read = read
+    def __init__(self, views: Sequence[Reader], indices: np.ndarray) -> None:
+        self.views = views
         self.indices = indices
-        self.mirrors = mirrors
-        self.max_side = max_side
-        self.batch_size = max(1, VALUES_AT_ONCE // read(indices[:1]).numel())
-        chosen = indices[evenly_spaced(len(indices), PROBES)]
-        probes = [self.shrunk(read(batch)) for batch in self._batches(chosen)]
-        if held_out is not None and len(held_out):
-            probes.append(self.shrunk(held_out))
-        self.probes = torch.cat(probes)
-        typical = float(self.probes.var(0, correction=0).mean().mul(2).sqrt())
-        self.same = max(LEAST_DIFFERENCE, SAME_PICTURE * typical)
+        shape = shrink(views[0](indices[:1]), THUMBNAIL_SIDE).shape[1:]
+        self.thumbnails = torch.empty(len(views), len(indices), *shape, dtype=torch.float16)
+        size = max(1, VALUES_AT_ONCE // views[0](indices[:1]).numel())
+        for start in range(0, len(indices), size):
+            for view, read in enumerate(views):
+                x = shrink(read(indices[start : start + size]), DETAIL_SIDE)
+                self.thumbnails[view, start : start + size] = shrink(x, THUMBNAIL_SIDE)
+        self.probes = evenly_spaced(len(indices), PROBES)
+        typical = float(self.thumbnails[0, self.probes].float().var(0, correction=0).mean().mul(2).sqrt())
+        self.same = max(LEAST_DIFFERENCE, SAME_PIXELS * typical)
 
-    def is_copy(self, x: Tensor) -> Tensor:
-        """(B,) for samples (B, C, H, W). It errs on the side of caution."""
-        return self.ratios(x) < NEAR_RATIO
+    def ratios(self, x: Tensor, leave_out: bool = False) -> Tensor:
+        """(B, 2) for samples (B, C, H, W): by shapes and by pixels. `leave_out` passes over equal pictures."""
+        rows = []
+        for part in x.split(SAMPLES_AT_ONCE):
+            details = shrink(part.float().cpu(), DETAIL_SIDE)
+            distances = self._pixel_distances(shrink(details, THUMBNAIL_SIDE))
+            is_left_out = distances <= (self.same if leave_out else -1)
+            by_pixels = self._pixel_ratios(distances.masked_fill(is_left_out, math.inf))
+            first, second, alike = self._nearest_shapes(details, is_left_out)
+            by_shapes = first / second.clamp(1e-6, UNRELATED)
+            ratios = torch.stack([by_shapes.clamp(max=1), by_pixels], dim=1)
+            if leave_out:  # a second shot of one scene is no chance likeness
+                ratios[(alike > 0) & (alike <= MOST_SHOTS) & (second > OTHER_SCENE)] = 1
+            rows.append(ratios)
+        return torch.cat(rows)
 
-    def measure(self, x: Tensor) -> Copying:
-        ratios = self.ratios(x)
-        is_copying = self._exceeds(ratios, COPY_RATIO, TOLERATED_SHARE)
-        is_copying |= self._exceeds(ratios, NEAR_RATIO, TOLERATED_NEAR_SHARE)
-        return Copying(_share(ratios, COPY_RATIO), _share(self._real_ratios, COPY_RATIO), len(x), is_copying)
+    def is_copy(self, ratios: Tensor) -> Tensor:
+        """(B,)."""
+        return (ratios < self._limits).any(1)
 
-    def ratios(self, x: Tensor) -> Tensor:
-        """(B,): the distance to the nearest training picture over that to the next; 1 where there can be no copy."""
-        return self._ratios(self.shrunk(x), leave_out=False)
+    def judge(self, ratios: Tensor) -> Copying:
+        """Whether more of these samples are copies than chance explains."""
+        real = self._real_ratios
+        share, chance = ((side < self._limits).double().mean(0) for side in (ratios, real))
+        error = (chance * (1 - chance) * (1 / len(ratios) + 1 / len(real))).sqrt()
+        is_copying = (share > chance + (STANDARD_ERRORS * error).clamp(min=TOLERATED_SHARE)).any()
+        either = [float(self.is_copy(side).double().mean()) for side in (ratios, real)]
+        return Copying(either[0], either[1], len(ratios), bool(is_copying))
 
     @cached_property
     def _real_ratios(self) -> Tensor:
-        return self._ratios(self.probes, leave_out=True)
+        return self.ratios(self._details(self.probes), leave_out=True)
 
-    def _exceeds(self, ratios: Tensor, limit: float, tolerated: float) -> bool:
-        chance = _share(self._real_ratios, limit)
-        error = math.sqrt(chance * (1 - chance) * (1 / len(ratios) + 1 / len(self.probes)))
-        return _share(ratios, limit) > chance + max(tolerated, STANDARD_ERRORS * error)
+    @cached_property
+    def _limits(self) -> Tensor:
+        return COPY_RATIOS.minimum(self._real_ratios.quantile(MOST_CHANCE, 0, interpolation="higher"))
 
-    def _ratios(self, queries: Tensor, leave_out: bool) -> Tensor:
-        first, contrast = self._nearest(queries, torch.full((len(queries),), self.same if leave_out else -1.0))
+    def _details(self, places: np.ndarray) -> Tensor:
+        """Pictures by their places among the thumbnails, counted through one view after another."""
+        views, rows = np.divmod(places, len(self.indices))
+        each = [self.views[view](self.indices[[row]]) for view, row in zip(views, rows)]
+        return torch.cat([shrink(x, DETAIL_SIDE) for x in each])
+
+    def _pixel_distances(self, x: Tensor) -> Tensor:
+        """(B, N): the root mean square difference from each picture."""
+        parts = self.thumbnails[0].flatten(1).split(VALUES_AT_ONCE // x[0].numel())
+        return torch.cat([torch.cdist(x.flatten(1), part.float()) for part in parts], dim=1) / math.sqrt(x[0].numel())
+
+    def _pixel_ratios(self, distances: Tensor) -> Tensor:
+        first, nearest = distances.min(1)
+        contrast = self.thumbnails[0, nearest].float().var((2, 3), correction=0).mean(1).sqrt()
         # Any number of pictures may be the nearest one saved again, so the next is sought beyond them all.
-        second, _ = self._nearest(queries, first + self.same)
+        second = distances.masked_fill(distances <= first[:, None] + self.same, math.inf).amin(1)
         # With no other picture to go by, one with as much contrast would be about this far.
         second = torch.where(second.isfinite(), second, math.sqrt(2) * contrast)
         is_distinctive = (contrast > self.same) & (second > 2 * self.same) & first.isfinite()
         return torch.where(is_distinctive, first / second, 1.0)
 
-    def _nearest(self, queries: Tensor, beyond: Tensor) -> tuple[Tensor, Tensor]:
-        """For each query, the root mean square distance to the nearest picture `beyond` a limit, and its contrast."""
-        least = torch.full_like(beyond, math.inf)
-        contrast = torch.zeros_like(beyond)
-        for batch in self._batches(self.indices):
-            x = self.shrunk(self.read(batch))
-            x = torch.cat([x, x.flip(3)]) if self.mirrors else x
-            distances = torch.cdist(queries.flatten(1), x.flatten(1)) / math.sqrt(x[0].numel())
-            found, rows = distances.masked_fill_(distances <= beyond[:, None], math.inf).min(1)
-            contrast = torch.where(found < least, x[rows].var((2, 3), correction=0).mean(1).sqrt(), contrast)
-            least = least.minimum(found)
-        return least, contrast
+    def _nearest_shapes(self, x: Tensor, is_left_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each sample: the nearest picture's distance, the next one's, and how many show the same scene."""
+        places, poses = self._candidates(x, is_left_out)
+        pictures = self._details(places.flatten().numpy())
+        samples = x.repeat_interleave(places.shape[1], 0)
+        poses = refine(pictures, samples, poses.flatten(0, 1))
+        aligned, overlap = warp(band_pass(pictures, DETAIL_BAND), poses)
+        distances = _shape_distances(aligned, band_pass(samples, DETAIL_BAND) * overlap)
+        distances[overlap.float().mean((1, 2, 3)) < LEAST_OVERLAP] = 1
+        distances = distances.view_as(places).masked_fill(is_left_out.gather(1, places % len(self.indices)), math.inf)
 
-    def _batches(self, indices: np.ndarray) -> list[np.ndarray]:
-        return np.split(indices, range(self.batch_size, len(indices), self.batch_size))
+        first, nearest = distances.min(1, keepdim=True)
+        best = (torch.arange(len(x))[:, None] * places.shape[1] + nearest).expand_as(places).flatten()
+        from_best = _shape_distances(aligned * overlap[best], aligned[best] * overlap).view_as(places)
+        # A twin is so like the nearest that it would hide a copy at this distance.
+        is_twin = (from_best <= (COPY_RATIOS[0] * first).clamp(0.03, SAME_SHAPES)).scatter(1, nearest, True)
+        return first[:, 0], distances.masked_fill(is_twin, math.inf).amin(1), (distances < SAME_SCENE).sum(1)
 
-    def shrunk(self, x: Tensor) -> Tensor:
-        """As they are compared. Shrinking them again changes nothing."""
-        factor = math.isqrt(x[0, 0].numel()) // self.max_side
-        return F.avg_pool2d(x.float().cpu(), max(1, min(factor, *x.shape[2:])))
+    def _candidates(self, x: Tensor, is_left_out: Tensor) -> tuple[Tensor, Tensor]:
+        """The places (B, K) of the pictures that are most like each sample, and their rough poses (B, K, 3, 3)."""
+        poses = starting_poses()
+        larger = band_pass(shrink(x, 2 * THUMBNAIL_SIDE), THUMBNAIL_BAND)
+        moved, _ = warp(larger.repeat_interleave(len(poses), 0), poses.repeat(len(x), 1, 1))
+        posed = normalise(F.adaptive_avg_pool2d(moved, (self.thumbnails.size(3), self.thumbnails.size(4))))
+        thumbnails = self.thumbnails.flatten(0, 1)
+
+        def shapes(part: Tensor) -> Tensor:
+            return normalise(band_pass(part.float(), THUMBNAIL_BAND))
+
+        parts = thumbnails.split(THUMBNAILS_AT_ONCE)
+        scores = torch.cat([(posed @ shapes(part).T).view(len(x), len(poses), -1).amax(1) for part in parts], dim=1)
+        scores, views = scores.view(len(x), len(self.views), -1).max(1)
+        rows = scores.masked_fill(is_left_out, -math.inf).topk(min(CANDIDATES, len(self.indices))).indices
+        places = views.gather(1, rows) * len(self.indices) + rows
+        best = (shapes(thumbnails[places]) @ posed.view(len(x), len(poses), -1).mT).argmax(2)
+        return places, poses[best].inverse()
 
 
-def _share(ratios: Tensor, limit: float) -> float:
-    return float((ratios < limit).double().mean())
+def _shape_distances(a: Tensor, b: Tensor) -> Tensor:
+    return (1 - torch.linalg.vecdot(normalise(a), normalise(b))).clamp(min=0).sqrt()

@@ -31,6 +31,7 @@ class FeatureNetwork:
     identity: str  # changes whenever the features would
     caveats: list[str]  # how its features differ from those behind published scores
     encode: Callable[[Tensor], Tensor]  # of uint8 RGB, (B, 3, H, W)
+    device: torch.device
     splitter: Splitter = field(default_factory=lambda: Splitter(PICTURES_AT_ONCE))
 
     @torch.no_grad()
@@ -38,7 +39,7 @@ class FeatureNetwork:
         if x.shape[1] == 4:  # over white, as pictures are read
             x = torch.lerp(torch.ones_like(x[:, :3]), x[:, :3], (x[:, 3:] + 1) / 2)
         pixels = to_pixels(x).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
-        with exact_fp32(torch.float32):
+        with exact_fp32(torch.float32, self.device):
             return self.splitter.run(lambda part: self.encode(part).float().cpu(), pixels)
 
 
@@ -65,7 +66,7 @@ def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwor
     caveats = _unless_published(public_name, name == PUBLISHED_DINO)
     if dtype != torch.float32:
         caveats.append("published features are computed in fp32, which the precision setting can ask for")
-    return FeatureNetwork(public_name, identity, caveats, encode)
+    return FeatureNetwork(public_name, identity, caveats, encode, device)
 
 
 def _unless_published(name: str, is_published: bool) -> list[str]:
@@ -98,4 +99,5 @@ def inception(weights_file: str | Path | None, device: torch.device) -> FeatureN
         fingerprint(model),
         _unless_published(name, weights_file is None),
         lambda x: torch.cat(model(x.to(device)), dim=1),
+        device,
     )

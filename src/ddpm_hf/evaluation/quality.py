@@ -23,7 +23,7 @@ from ..runtime.processes import Processes
 from ..runtime.storage import cache_root, new_cache_folder
 from . import statistics
 from .config import DINO_METRICS, INCEPTION_METRICS, PUBLISHED_DINO, EvaluationConfig
-from .copies import CopyDetector
+from .copies import COPY_RATIOS, CopyDetector
 from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
 from .samples import Samples, Scoring
 from .spread import Tick, over_pictures
@@ -66,41 +66,39 @@ def real_features(
         return torch.from_numpy(cached)
     features = over_pictures(processes, job, len(real), PICTURES_AT_ONCE, "Real features")
     if processes.is_main:
-        with Extras().attempt("cache the real features"), new_cache_folder(folder) as staging:
+        with Extras().attempt("cache the real features", OSError), new_cache_folder(folder) as staging:
             save_file({"features": features}, staging / "features.safetensors")
     return features
 
 
 def score_samples(
-    scoring: Scoring, samples: Samples, searched: Pictures, real_count: int, networks: Networks, has_floor: bool
+    scoring: Scoring, samples: Samples, searched: Pictures, real: Pictures, networks: Networks, has_floor: bool
 ) -> dict[str, dict[str, Any]]:
-    """Copies among all of `searched`, and the metrics of `networks` against `real_count` of those pictures.
+    """Copies among all of `searched`, and the metrics of `networks` against the `real` ones.
 
     With `has_floor`, as many real pictures as there are samples are set apart and scored as the samples are.
     """
     config, processes = scoring.config, scoring.processes
-    real = searched.spread(real_count)
     # A picture's duplicate would be its nearest neighbour, at a distance of nothing.
     usable = len(real.distinct) if {*OWN_PROTOCOL} & {*config.names} else len(real)
     if networks and min(samples.count, usable) <= statistics.NEIGHBOURS:
         raise InputError(
             f"scores need at least 4 samples and 4 different real pictures; got {samples.count} and {usable}"
         )
-    detector = CopyDetector(searched.batch, searched.distinct) if "copies" in config.names else None
+    detector = CopyDetector(searched.views(), searched.distinct) if "copies" in config.names else None
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:
         x = samples.batch(numbers)
         tick()
-        thumbnails = [detector.shrunk(x).flatten(1)] if detector else []
-        return torch.cat([network(x) for network, _ in networks] + thumbnails, dim=1)
+        return torch.cat([network(x) for network, _ in networks] + ([detector.ratios(x)] if detector else []), dim=1)
 
     of_real = [real_features(network, real, config.cache_dir, processes) for network, _ in networks]
-    widths = [features.shape[1] for features in of_real] + ([detector.probes[0].numel()] if detector else [])
+    widths = [features.shape[1] for features in of_real] + ([len(COPY_RATIOS)] if detector else [])
     of_samples = over_pictures(processes, job, samples.count, samples.batch_size, "Samples").split(widths, 1)
     about = {"count": samples.count, **samples.origin}
     scores = {}
     if detector:
-        copying = asdict(detector.measure(of_samples[-1].unflatten(1, detector.probes.shape[1:])))
+        copying = asdict(detector.judge(of_samples[-1]))
         del copying["samples"]
         scores["copies"] = {"value": copying.pop("share"), **copying, **about, "real_count": len(searched)}
     for (network, names), theirs, ours in zip(networks, of_real, of_samples):
@@ -155,7 +153,7 @@ def _nearest(
     among_real = statistics.nearest(theirs, theirs, 2)[0][:, 1].median().clamp(min=1e-12)
     suspects, sheet = distances[:, 0].argsort()[:SHEET_ROWS], None
     if draws:
-        with Extras().attempt(f"write {NEAREST}"):
+        with Extras().attempt(f"write {NEAREST}", (OSError, InputError)):
             drawn = samples.batch(suspects.numpy()).cpu()
             rows = [
                 torch.cat([x[None], real.batch(real.distinct[near.numpy()])])

@@ -10,6 +10,7 @@ import diffusers
 from ..data.rows import Source
 from ..data.sources import given_data
 from ..errors import InputError, RunError, flag
+from ..models.verdict import sources_of
 from ..pipeline.figures import check_has_bound
 from ..pipeline.loading import is_picture_folder, open_model
 from ..pipeline.pipeline import DDPMPipeline
@@ -87,7 +88,7 @@ def _summary(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str) -> Sc
         pictures = asked or max(summary.LEAST_SAMPLES, count // summary.SAMPLES_PER_BOUND_PICTURE)
         scores["bpd"] = score_bound(scoring, pipeline, pictures, seeks_unseen=True)
     if min(count, len(source) - count) > NEIGHBOURS:
-        with Extras().attempt("load DINOv2 to judge the samples"):
+        with Extras().attempt("load DINOv2 to judge the samples", InputError):
             networks = quality.load_networks(config, scoring.processes.device)
     real_count = count + summary.REFERENCE_PICTURES
     return scores | _of_samples(replace(scoring, config=config), pipeline, folder, source, networks, real_count, True)
@@ -102,12 +103,17 @@ def _of_samples(
     real_count: int,
     has_floor: bool = False,
 ) -> Scores:
-    """Copies are sought among all the real pictures that the config allows; distances use `real_count` of them."""
+    """Copies are sought among all the real pictures; distances use `real_count` of them."""
     config = scoring.config
-    searched = source.head(config.num_real_images if "copies" in config.names else real_count)
+    part = source if "copies" in config.names else source.head(real_count)
     if pipeline:
-        samples, real = of_model(pipeline, source, config), scoring.read(searched, pipeline)
+        if "copies" in config.names and any(
+            known.digest and not known.center_crop for known in sources_of(pipeline.unet)
+        ):
+            scoring = replace(scoring, config=replace(config, center_crop=False))  # it may copy any of its crops
+        samples, searched = of_model(pipeline, source, config), scoring.read(part, pipeline)
     else:
-        samples, real = of_folder(folder, searched, config)
-    scores = quality.score_samples(scoring, samples, real, real_count, networks, has_floor)
+        samples, searched = of_folder(folder, part, config)
+    real = searched.spread(min(real_count, config.num_real_images))
+    scores = quality.score_samples(scoring, samples, searched, real, networks, has_floor)
     return {name: score | describe_data(source, real) for name, score in scores.items()}

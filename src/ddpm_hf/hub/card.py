@@ -94,6 +94,8 @@ def render_card(
     """
     training = model.training
     classes = [str(name) for name in model.note("class_names") or range(model.unet.get("num_class_embeds") or 0)]
+    copies = training.get("copies", {})
+    checked = copies.get("checked", [source["digest"] for source in training.get("sources", []) if copies])
     metadata = {
         "base_model": training.get("base_model_id"),
         "datasets": training.get("dataset_id") and [training["dataset_id"]],
@@ -117,6 +119,7 @@ def render_card(
         **_pictures(model),
         **_sampling(model, whole_chain),
         training=training,
+        is_unchecked=any(source["digest"] not in checked for source in training.get("sources", [])),
         notices=str(training.get("base_notices") or "").splitlines(),
     )
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)

@@ -8,12 +8,13 @@ from pathlib import Path
 from PIL import Image
 
 from ..errors import InputError
+from ..evaluation.guard import CopyCheck
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.model_folder import ModelFolder
 from ..runs.names import INDEX, LICENCE_FILES, OPTIONAL_MODEL_FILES, SAMPLES
 from .card import SavedModel, address_of, as_generated, render_card, update_card, without_our_scores
 from .card_text import CardText
-from .grids import is_safe_to_show, sample_grid
+from .grids import SampleGrid, is_safe_to_show, sample_grid
 from .origin import Origin
 
 logger = logging.getLogger(__name__)
@@ -78,12 +79,15 @@ def _name_for_new_card(folder: ModelFolder) -> str:
     return folder.name_for_new_card()
 
 
-def save_copy(pipeline: DDPMPipeline, origin: Origin, staging: Path) -> None:
-    """The model is saved afresh, so no stray file or local path travels with it."""
+def save_copy(pipeline: DDPMPipeline, origin: Origin, staging: Path, check: CopyCheck | None = None) -> None:
+    """The model is saved afresh, so no stray file or local path travels with it. With a `check`, its grid is new."""
     pipeline.save_pretrained(staging)
     for licence in origin.licences:
         shutil.copyfile(licence, staging / licence.name)
-    if origin.samples:
+    if check:
+        if grid := None if pipeline.pairing else SampleGrid(pipeline).image_without(check):
+            grid.save(staging / SAMPLES)
+    elif origin.samples:
         with Image.open(origin.samples) as samples:
             samples.save(staging / SAMPLES)
     elif is_safe_to_show(pipeline):

@@ -1,14 +1,12 @@
 """The grid of samples that previews and cards show."""
 
-from collections.abc import Callable
-
 import torch
 from PIL import Image
-from torch import Tensor
 
+from ..evaluation.guard import CopyCheck
 from ..images import grid, to_pil
 from ..models.classes import ClassIndex
-from ..models.notes import read_note
+from ..models.verdict import uncleared_sources, verdict_of
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import Series
 from ..runtime.options import SamplingOptions
@@ -35,11 +33,11 @@ class SampleGrid:
         self._image = self._image or grid(to_pil(self.series.pipeline.decode(self.samples)), self.columns)
         return self._image
 
-    def image_without(self, is_copy: Callable[[Tensor], Tensor]) -> Image.Image | None:
+    def image_without(self, check: CopyCheck) -> Image.Image | None:
         """With later samples of the same classes in place of copies; None if copies keep coming."""
         places = torch.arange(len(self.samples))
         for turn in range(1, MAX_REDRAWS + 1):
-            places = places[is_copy(self.samples[places])]
+            places = places[check.is_copy(self.series.pipeline, self.samples[places])]
             if not len(places):
                 return self.image()
             self.samples[places] = self.series.samples((places + turn * len(self.samples)).tolist())
@@ -51,14 +49,9 @@ def sample_grid(pipeline: DDPMPipeline, count: int = 16, steps: int | None = Non
     return SampleGrid(pipeline, count, steps).image()
 
 
-def copying_of(pipeline: DDPMPipeline) -> dict:
-    """What the model's run measured; empty if it did not."""
-    return (read_note(pipeline.unet, "training") or {}).get("copies") or {}
-
-
 def is_safe_to_show(pipeline: DDPMPipeline) -> bool:
     """Whether samples may be published that cannot be checked against the training pictures."""
     if pipeline.pairing:  # its samples would show the pictures that they were made from
         return False
-    copying = copying_of(pipeline)
-    return not copying.get("is_copying") and not copying.get("share")
+    verdict = verdict_of(pipeline.unet, pipeline.guide)
+    return not verdict.get("share") and not uncleared_sources(pipeline.unet, verdict)

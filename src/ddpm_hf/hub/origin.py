@@ -40,7 +40,7 @@ class Origin:
         wanted = [README, SAMPLES, *LICENCE_FILES]
         try:
             folder = snapshot_download(location, cache_dir=cache_dir, allow_patterns=wanted, tqdm_class=_Quiet)
-        except Exception as error:  # offline, the model itself may still have come from the cache
+        except OSError as error:  # offline, the model itself may still have come from the cache
             logger.warning("Cannot fetch the card of %s (%s); the new card only names it", location, first_line(error))
             return cls(location, None, None, [], None)
         return cls._of_folder(Path(folder), location)

@@ -1,7 +1,6 @@
 """A repository on the Hub: proving that we may write to it, and that a push would destroy nothing there."""
 
 import glob
-import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -15,13 +14,15 @@ from huggingface_hub import HfApi, get_session, get_token, hf_hub_download
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..errors import InputError, first_line, flag
-from ..runs.names import INDEX, README, SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG
+from ..runs.names import INDEX, LICENCE_FILES, OPTIONAL_MODEL_FILES, README, SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG
+from ..runtime.storage import checksum
 from .card import SavedModel, as_generated
 from .card_text import CardText
 
 # Weights of any kind, and the files that list their shards.
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|ckpt|pt|pth|msgpack|onnx|h5)(\.index(\.\w+)?\.json)?")
 _OUR_WEIGHTS = re.compile(r"(unet/|guide/)?diffusion_(pytorch|flax)_model\b.*")
+EXTRAS = (SAMPLES, *LICENCE_FILES)  # names that a repository's owner may use too
 
 
 def card_digest(card: CardText) -> str:
@@ -46,6 +47,7 @@ class Contents:
     files: list[str]
     model: SavedModel
     card: CardText | None
+    ours: list[str]  # the files that an earlier push brought, and that not every model has
 
     @property
     def has_model(self) -> bool:
@@ -100,11 +102,11 @@ class Repository:
         with self.explained(InputError, f"cannot read {self.id} on the Hub"), tempfile.TemporaryDirectory() as folder:
             info = self.api.model_info(self.id)
             files = [sibling.rfilename for sibling in info.siblings or []]
-            for name in {README, UNET_CONFIG, SCHEDULER_CONFIG}.intersection(files):
+            for name in {README, UNET_CONFIG, SCHEDULER_CONFIG, *EXTRAS}.intersection(files):
                 hf_hub_download(self.id, name, revision=info.sha, local_dir=folder, token=self.token)
             card = _read_leniently(Path(folder, README)) if README in files else None
             model = SavedModel.read(Path(folder), parameters)
-        return Contents(info.sha, files, model.with_samples() if SAMPLES in files else model, card)
+            return Contents(info.sha, files, model, card, _pushed_by_us(model, files, card))
 
     def check_replaceable(self, there: Contents, model: SavedModel, card: CardText) -> None:
         """Refuse to replace an unrelated model, or words that were written on the Hub."""
@@ -123,7 +125,11 @@ class Repository:
 
     def upload(self, staging: Path, there: Contents) -> None:
         """In one commit, which fails if the repository has changed since `there` was read."""
-        stale = [name for name in there.files if _is_stale(name, staging)]
+        stale = [
+            name
+            for name in there.files
+            if (name in there.ours or _is_old_weights(name)) and not (staging / name).exists()
+        ]
         self.api.upload_folder(
             repo_id=self.id,
             folder_path=staging,
@@ -141,10 +147,21 @@ def _read_leniently(path: Path) -> CardText:
         return CardText("", path.read_text("utf-8", "replace"))
 
 
-def _is_stale(name: str, staging: Path) -> bool:
-    """Other formats and variants of the old weights, which a loader might prefer to the new."""
-    is_weights = _OUR_WEIGHTS.fullmatch(name) or (name.startswith("unet/") and _WEIGHTS.fullmatch(name))
-    return bool(is_weights) and not os.path.exists(staging / name)
+def _pushed_by_us(model: SavedModel, files: list[str], card: CardText | None) -> list[str]:
+    published = model.note("published") or {}
+    if not published and not model.training:
+        return []
+    if "extras" not in published:  # earlier releases kept no checksums, but their card shows their grid
+        return [*OPTIONAL_MODEL_FILES, *[SAMPLES] * bool(card and f"![Samples]({SAMPLES})" in card.body)]
+    extras = [
+        name for name in EXTRAS if name in files and checksum(model.folder / name) == published["extras"].get(name)
+    ]
+    return [*OPTIONAL_MODEL_FILES, *extras]
+
+
+def _is_old_weights(name: str) -> bool:
+    """Whether it is some format or variant of the network's weights, which a loader might prefer to the new."""
+    return bool(_OUR_WEIGHTS.fullmatch(name) or (name.startswith("unet/") and _WEIGHTS.fullmatch(name)))
 
 
 def _is_related(theirs: SavedModel, ours: SavedModel) -> bool:

@@ -5,9 +5,13 @@ import os
 import shlex
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from ..errors import InputError, RunError, flag, speaks_in_flags
+from ..data.config import DataConfig
+from ..errors import RunError, speaks_in_flags
+from ..evaluation.guard import check_against
 from ..models.notes import KEY
+from ..models.verdict import check_publishable, copying_error
 from ..pipeline.loading import load_resolved, resolve_model
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.names import README, UNET_CONFIG, WEIGHTS
@@ -15,9 +19,8 @@ from ..runtime.storage import checksum
 from .card import LICENCE_KEYS, SavedModel
 from .card_text import CardText
 from .export import card_of_copy, save_copy
-from .grids import copying_of
 from .origin import Origin
-from .repository import Contents, Repository, card_digest
+from .repository import EXTRAS, Contents, Repository, card_digest
 
 
 def push(
@@ -28,6 +31,8 @@ def push(
     hub_overwrite: bool = False,
     allow_pickle: bool = False,
     allow_copies: bool = False,
+    dataset: Any = None,
+    **data: Any,
 ) -> str:
     """Upload a model folder, run folder or checkpoint in one commit.
 
@@ -38,13 +43,17 @@ def push(
         token: Default: the one you logged in with.
         hub_overwrite: Replace an unrelated model there, or a card that was edited there.
         allow_pickle: As in `load_pipeline`.
-        allow_copies: Publish it even if its run found that it repeats its training pictures.
+        allow_copies: Publish it even if it repeats its training pictures, or has not been checked for that.
+        dataset: Its training pictures, in any form that `train` takes, to check it against first.
+        data: The same as fields of `DataConfig`, such as `train_data_dir` or `dataset_name`.
 
     Returns:
         The repository's id.
     """
     location = resolve_model(model)
-    return push_to(Repository(hub_model_id, private, token, hub_overwrite, allow_copies), location, allow_pickle)
+    return push_to(
+        Repository(hub_model_id, private, token, hub_overwrite, allow_copies), location, allow_pickle, data, dataset
+    )
 
 
 def check_pushable(repository: Repository, pipeline: DDPMPipeline, origin: Origin | None) -> None:
@@ -55,39 +64,49 @@ def check_pushable(repository: Repository, pipeline: DDPMPipeline, origin: Origi
         _prepare(repository, origin or Origin(None, None, None, [], None), Path(name), pipeline)
 
 
-def push_to(repository: Repository, model: str | os.PathLike, allow_pickle: bool = False) -> str:
+def push_to(
+    repository: Repository,
+    model: str | os.PathLike,
+    allow_pickle: bool = False,
+    data: dict[str, Any] | None = None,
+    dataset: Any = None,
+) -> str:
     """`model` is the very folder, or the Hub id, to load."""
     location = str(model)
     pipeline, origin = load_resolved(location, allow_pickle=allow_pickle), Origin.of(location)
-    copying = copying_of(pipeline)
-    if copying.get("is_copying") and not repository.allows_copies:
-        raise InputError(
-            f"this model repeats its training pictures ({copying['share']:.0%} of its samples are copies, and more "
-            f"come close), so publishing it would publish them. If you mean to, pass {flag('allow_copies', True)}"
-        )
     pipeline.set_progress_bar_config(disable=True)
+    check = None
+    if data or dataset is not None:
+        check, copying = check_against(pipeline, DataConfig(**data or {}), dataset)
+        if copying.is_copying and not repository.allows_copies:
+            raise copying_error(copying.share)
+    if not repository.allows_copies:
+        check_publishable(pipeline.unet, pipeline.guide)
     with tempfile.TemporaryDirectory() as name:
         staging = Path(name)
-        save_copy(pipeline, origin, staging)
+        save_copy(pipeline, origin, staging, check)
         there = _prepare(repository, origin, staging, pipeline)
-        with repository.explained(RunError, failed_push(repository, model, allow_pickle)):
+        with repository.explained(RunError, failed_push(repository, model, allow_pickle, data)):
             repository.upload(staging, there)
     return repository.id
 
 
-def failed_push(repository: Repository, model: str | os.PathLike, allow_pickle: bool = False) -> str:
+def failed_push(
+    repository: Repository, model: str | os.PathLike, allow_pickle: bool = False, data: dict[str, Any] | None = None
+) -> str:
     switches = {
         "private": repository.private,
         "hub_overwrite": repository.overwrite,
         "allow_pickle": allow_pickle,
         "allow_copies": repository.allows_copies,
     }
-    given = [name for name, is_on in switches.items() if is_on]
+    given = {name: value for name, value in (switches | (data or {})).items() if value}
     if speaks_in_flags():
-        flags = ["--hub_private_repo" if name == "private" else f"--{name}" for name in given]
+        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
+        flags = ["--hub_private_repo" if word == "--private" else word for word in flags]
         retry = shlex.join(["ddpm-hf", "push", str(model), "--hub_model_id", repository.id, *flags])
     else:
-        arguments = [repr(str(model)), repr(repository.id), *(f"{name}=True" for name in given)]
+        arguments = [repr(str(model)), repr(repository.id), *(f"{name}={value!r}" for name, value in given.items())]
         retry = f"ddpm_hf.push({', '.join(arguments)})"
     return f"The model is safe in {model}; retry with `{retry}`. The push failed"
 
@@ -119,5 +138,6 @@ def _write_card(staging: Path, card: CardText) -> None:
     (staging / README).write_bytes(str(card).encode())
     config = json.loads((staging / UNET_CONFIG).read_bytes())
     weights = checksum(staging / WEIGHTS) if (staging / WEIGHTS).exists() else None
-    config.setdefault(KEY, {})["published"] = {"card": card_digest(card), "weights": weights}
+    extras = {name: checksum(staging / name) for name in EXTRAS if (staging / name).exists()}
+    config.setdefault(KEY, {})["published"] = {"card": card_digest(card), "weights": weights, "extras": extras}
     (staging / UNET_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -57,5 +57,5 @@ def _run(autoencoder: AutoencoderKL, function: Callable[[Tensor], Tensor], x: Te
     dtype = bf16_or_fp32(x.device) if stored == torch.float32 else torch.float32  # autoencoders may overflow fp16
     x = x.to(stored, memory_format=torch.channels_last if x.is_cpu else torch.contiguous_format)
     splitter = Splitter(max(1, (CPU_PIXELS if x.is_cpu else DEVICE_PIXELS) // pixels))
-    with exact_fp32(dtype), autocast(x.device, dtype):
+    with exact_fp32(dtype, x.device), autocast(x.device, dtype):
         return splitter.run(lambda part: function(part).float().contiguous(), x)

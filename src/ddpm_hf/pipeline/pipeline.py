@@ -22,6 +22,7 @@ from ..models.execution import Network, NetworkCache, device_of
 from ..models.guide import Guide
 from ..models.notes import read_note
 from ..models.pairing import Pairing
+from ..models.verdict import check_publishable, sources_of
 from ..runtime.choices import SAMPLERS
 from ..runtime.devices import compute_dtype
 from ..samplers import Denoiser, Sampler
@@ -32,6 +33,7 @@ from .chains import Generators
 from .editing import Edit
 
 OUTPUT_TYPES = ("pil", "np", "pt", "data")
+PUSH_OPTIONS = ("repo_id", "commit_message", "private", "token", "create_pr", "allow_copies")
 
 
 class DDPMPipeline(diffusers.DDPMPipeline):
@@ -214,15 +216,36 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         pipe.guide = guidance.load_guide(pipe, location, kwargs)
         return pipe
 
-    def save_pretrained(self, save_directory: Any, safe_serialization: bool = True, *args: Any, **kwargs: Any) -> None:
-        """As diffusers' own, except that it never writes a pickle or a local name."""
+    def save_pretrained(
+        self,
+        save_directory: Any,
+        safe_serialization: bool = True,
+        variant: str | None = None,
+        max_shard_size: int | str | None = None,
+        push_to_hub: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """As diffusers' own, except that it never writes a pickle or a local name, and pushes by `push_to_hub`."""
         if not safe_serialization:
             raise InputError("safe_serialization=False would write a pickle; weights are saved as safetensors")
         saving.forget_local_names(self.components)
         folder = Path(save_directory).expanduser()
+        # Stock uploads the whole folder, and a run's has previews and checkpoints that no check has passed.
+        is_guarded = push_to_hub and bool(sources_of(self.unet))
         with saving.writing_weights(folder):
             guidance.save_guide(self, folder)
-            super().save_pretrained(str(folder), True, *args, **kwargs)
+            super().save_pretrained(
+                str(folder), True, variant, max_shard_size, push_to_hub and not is_guarded, **kwargs
+            )
+        if is_guarded:
+            options = {name: value for name, value in kwargs.items() if name in PUSH_OPTIONS}
+            self.push_to_hub(options.pop("repo_id", folder.name), variant=variant, **options)
+
+    def push_to_hub(self, repo_id: str, *args: Any, allow_copies: bool = False, **kwargs: Any) -> str:
+        """As diffusers' own, but a model from our trainer needs a passed check for copies, or `allow_copies`."""
+        if not allow_copies:
+            check_publishable(self.unet, self.guide)
+        return super().push_to_hub(repo_id, *args, **kwargs)
 
     def with_parts(self, **parts: Any) -> "DDPMPipeline":
         """Another pipeline of the same model and guide, which shares all but these `parts`."""

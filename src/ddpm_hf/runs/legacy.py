@@ -23,6 +23,13 @@ def _notes(path: Path) -> dict[str, Any]:
     return {}
 
 
+def read_marker(root: Path) -> dict[str, Any]:
+    """The flags of the run in a folder; empty if there is none."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((root / names.RUN_MARKER).read_bytes()))
+    return {}
+
+
 def exported_step(root: Path) -> int:
     """The step of the model at the top of a run folder; -1 if there is none."""
     training = _notes(root / names.UNET_CONFIG).get("training", {}) if (root / names.INDEX).exists() else {}
@@ -51,7 +58,7 @@ def card_name(root: Path) -> str | None:
 
 def model_entries(root: Path) -> dict[str, Entry]:
     """Checkpoints vouch for themselves and for equal weights at the top. The other files only look like ours."""
-    is_run = (root / names.RUN_MARKER).is_file()
+    is_run = "seed" in read_marker(root)
     if not is_run and "fast_sampler" not in _notes(root / names.SCHEDULER_CONFIG):
         return {}
     entries = {}

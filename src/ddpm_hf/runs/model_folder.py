@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -10,7 +11,7 @@ from ..errors import InputError, flag
 from ..runtime.storage import checksum
 from . import legacy
 from .checkpoints import checkpoints, newest_whole
-from .names import CARD_BESIDE_README, INDEX, MODEL_FILES, README, RUN_MARKER, SAMPLES, STATE_JSON, WEIGHTS
+from .names import CARD_BESIDE_README, INDEX, README, RUN_MARKER, SAMPLES, STATE_JSON, WEIGHTS
 from .output_folder import OutputFolder
 
 _CARD_NAMES = re.compile(r"README\.md|model_card(-\d+)?\.md")
@@ -61,12 +62,12 @@ class ModelFolder(OutputFolder):
             return self.exists(INDEX) and checksum(self.root / WEIGHTS) == checksum(other / WEIGHTS)
         return False
 
-    def check_takes_copy_of(self, source: Path, overwrite: bool) -> bool:
-        """Refuse unless a changed copy of the model in `source` may be written here; returns whether it is here now."""
+    def check_takes_copy_of(self, source: Path, files: Sequence[str], overwrite: bool) -> bool:
+        """Refuse unless a changed copy of `source` may write its `files` here; returns whether it is here now."""
         is_same = self.has_weights_of(source) or source.resolve() == self.model_location.resolve()
         if self.holds_a_run and not is_same:
             raise InputError(f"{self.root} holds another model's run; choose another {flag('output_dir')}")
-        self.check_free(MODEL_FILES if is_same else (*MODEL_FILES, SAMPLES))
+        self.check_free(files if is_same else (*files, SAMPLES))
         if (self.exists(INDEX) or self.holds_a_run) and not overwrite:
             raise InputError(
                 f"{self.root} is not empty: it holds a model. Choose another {flag('output_dir')}, "

@@ -31,3 +31,7 @@ SET_ASIDE_PREFIX = "set-aside-"
 GRID = "grid.png"
 METADATA = "metadata.jsonl"
 NEAREST = "nearest.png"
+
+
+def model_files(is_latent: bool, has_guide: bool) -> tuple[str, ...]:
+    return MODEL_FILES + AUTOENCODER_FILES * is_latent + GUIDE_FILES * has_guide

@@ -85,20 +85,21 @@ class OutputFolder:
     def standing(self, name: str) -> Standing | None:
         """None for a file that is not as we wrote it, or that we must leave alone."""
         path = self.root / name
-        if name not in self.file_list.entries or not path.is_file() or self._is_linked(name) or self.is_input(name):
+        if name not in self.file_list.entries or not path.is_file() or self._obstacle(name) or self.is_input(name):
             return None
         entry = self.file_list.match(name, path)
         return entry.standing if entry else None
 
     def is_free(self, name: str) -> bool:
         """Whether we may write a file of this name."""
-        return not self._is_linked(name) and (not self.exists(name) or self.standing(name) in ("ours", "presumed"))
+        return not self._obstacle(name) and (not self.exists(name) or self.standing(name) in ("ours", "presumed"))
 
     def check_free(self, names: Iterable[str]) -> None:
         for name in names:
             if not self.is_free(name):
                 why = "has been edited since we wrote it" if name in self.file_list.entries else "is not a file of ours"
-                why = "is, or lies behind, a link" if self._is_linked(name) else why
+                if obstacle := self._obstacle(name):
+                    name, why = obstacle, "is a link" if (self.root / obstacle).is_symlink() else "is not a folder"
                 why = "is an input" if self.is_input(name) else why
                 raise InputError(f"this would replace {self.root / name}, which {why}; move it, or write elsewhere")
 
@@ -117,8 +118,13 @@ class OutputFolder:
     def is_input(self, name: str) -> bool:
         return bool(self._inputs) and (self.root / name).exists() and _identity(self.root / name) in self._inputs
 
-    def _is_linked(self, name: str) -> bool:
-        return any((self.root / part).is_symlink() for part in (Path(name), *Path(name).parents[:-1]))
+    def _obstacle(self, name: str) -> str | None:
+        """The first link on the way to `name`, or a file where that needs a folder."""
+        for part in (*reversed(Path(name).parents[:-1]), Path(name)):
+            path = self.root / part
+            if path.is_symlink() or (part != Path(name) and path.is_file()):
+                return part.as_posix()
+        return None
 
     # Writing
 
@@ -154,6 +160,7 @@ class OutputFolder:
                 if self.exists(name) and self.standing(name) != "ours":
                     entries[name] = Entry(entries[name].size, entries[name].checksum, "shared")
             self.remove(replacing)
+            self._clear_the_way(name for name in entries if name not in merged)
             in_the_way = [name for name in entries if name not in merged and self.exists(name)]
             self._set_aside_together([name for name in in_the_way if self.standing(name) != "ours"])
             self.file_list.add(entries, durable)
@@ -200,6 +207,7 @@ class OutputFolder:
     def rename(self, name: str, new_name: str) -> None:
         """A file or a folder, with its place on the list. Whatever has the new name is set aside."""
         with self.mutex:
+            self._clear_the_way([new_name])
             if self.exists(new_name):
                 self.set_aside(new_name)
             moved = self.listed(name) or [name] * (name in self.file_list.entries)
@@ -242,6 +250,10 @@ class OutputFolder:
         """Keep a file or folder under a name that nothing of ours looks for."""
         path = self.root / name
         self._move_out(name, _unused(path.parent, f"-{path.name}"))
+
+    def _clear_the_way(self, names: Iterable[str]) -> None:
+        """Set aside any link that has appeared on the way to these names, so that nothing behind it is touched."""
+        self._set_aside_together(sorted({obstacle for name in names if (obstacle := self._obstacle(name))}))
 
     def _set_aside_together(self, names: list[str]) -> None:
         """Into one folder for the whole job, unless a name comes up twice."""

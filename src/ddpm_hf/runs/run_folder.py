@@ -2,9 +2,10 @@
 
 import json
 import logging
+import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from PIL import Image
 from ..errors import InputError, flag
 from .checkpoints import check_whole, checkpoints, newest_whole, read_state, write_state
 from .file_list import Entry
+from .legacy import read_marker
 from .log import LogFile, claim_tail, read_log
 from .model_folder import ModelFolder
 from .names import INDEX, LOG, MODEL_FILES, NEXT_RUN, PREVIEWS, RUN_MARKER, SAMPLES, SPARE_PREFIX
@@ -21,13 +23,6 @@ from .names import INDEX, LOG, MODEL_FILES, NEXT_RUN, PREVIEWS, RUN_MARKER, SAMP
 logger = logging.getLogger(__name__)
 
 _TRACKER_FILES = "events.out.tfevents."
-
-
-def read_marker(root: Path) -> dict[str, Any]:
-    """The flags of the run in a folder; empty if there is none."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((root / RUN_MARKER).read_bytes()))
-    return {}
 
 
 def read_run_state(checkpoint: Path) -> dict[str, Any]:
@@ -49,6 +44,10 @@ def _settings_of_format_1(checkpoint: Path, state: dict[str, Any]) -> dict[str, 
     implied = {"class_conditional": state["data"]["labels"] is not None, "has_own_loss": False}
     implied |= {"augment": False, "allow_copies": False, "has_default_length": False}
     return flags | implied | state["settings"]
+
+
+def _preview_name(step: int) -> str:
+    return f"{PREVIEWS}/step-{step:07d}.png"
 
 
 class RunFolder(ModelFolder):
@@ -126,9 +125,19 @@ class RunFolder(ModelFolder):
         found = checkpoints(self.root).items()
         return [path.name for at, path in found if not self.continues or (at >= step and path.resolve() != own)]
 
-    def check_model_is_ours(self) -> None:
-        """Before a run that will replace it."""
-        self.check_free((*MODEL_FILES, *([] if self.continues else [SAMPLES])))
+    def check_room(self, model_files: Sequence[str], first_step: int, last_step: int | None) -> None:
+        """Refuse if anything of the user's has a name that a run between these steps may write."""
+        needed = [*model_files, RUN_MARKER, _preview_name(first_step + 1), *([] if self.continues else [SAMPLES])]
+        if self.exists(INDEX) or checkpoints(self.root):
+            needed.append(f"{NEXT_RUN}/{_preview_name(first_step + 1)}")
+        # These are a run's own, which `take_over` deletes or sets aside.
+        saved = [path for path in checkpoints(self.root).values() if self.continues or self.listed(path.name)]
+        for pattern in (f"{PREVIEWS}/step-*.png", f"{NEXT_RUN}/{PREVIEWS}/step-*.png", "checkpoint-*"):
+            for path in self.root.glob(pattern):
+                step = path.name.removesuffix(".png").rpartition("-")[2]
+                if step.isdecimal() and first_step < int(step) <= (last_step or math.inf) and path not in saved:
+                    needed.append(path.relative_to(self.root).as_posix())
+        self.check_free(needed)
 
     def begin(self, checkpoint: Path | None, step: int, flags: dict[str, Any]) -> None:
         """Called once all input is known to be good. `step` is the checkpoint's, or 0."""
@@ -194,7 +203,7 @@ class RunFolder(ModelFolder):
 
     def save_preview(self, step: int, samples: Image.Image) -> None:
         with self.mutex:
-            self.write(self._record_name(f"{PREVIEWS}/step-{step:07d}.png"), samples.save)
+            self.write(self._record_name(_preview_name(step)), samples.save)
 
     def claim_tracker_files(self, folder: Path) -> None:
         """List the closed event files that this process wrote. Outside the run's folder nothing is ever ours."""

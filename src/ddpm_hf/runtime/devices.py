@@ -66,14 +66,17 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 @contextmanager
-def exact_fp32(dtype: torch.dtype) -> Iterator[None]:
-    """cuDNN rounds fp32 to TF32 unless it is told not to, which suits only the fp32 layers of a half-precision job."""
-    before = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = dtype != torch.float32
+def exact_fp32(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    """Keep cuDNN from rounding the convolutions of an fp32 job to TF32, as it does by default."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    if device.type != "cuda" or dtype != torch.float32 or convolutions.fp32_precision != "tf32":
+        yield
+        return
+    convolutions.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        convolutions.fp32_precision = "tf32"
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -44,10 +44,10 @@ class Extras:
         self._reported: set[str] = set()
 
     @contextmanager
-    def attempt(self, what: str) -> Iterator[None]:
+    def attempt(self, what: str, expected: type[Exception] | tuple[type[Exception], ...] = Exception) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except expected as error:
             if what not in self._reported:
                 self._reported.add(what)
                 logger.warning("Could not %s (%s); going on without that", what, first_line(error))

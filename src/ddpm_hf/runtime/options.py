@@ -115,5 +115,7 @@ class HubOptions(Options):
     )
     hub_private_repo: bool | None = kept_option(False, "make the repository private")
     hub_overwrite: bool = option(False, "replace an unrelated model, or a card edited on the Hub")
-    allow_copies: bool | None = kept_option(False, "keep, or publish, a model that repeats its training pictures")
+    allow_copies: bool | None = kept_option(
+        False, "keep, or publish, a model that copies or has not been checked for copies"
+    )
     hub_token: str | None = option(None, "a Hub token (default: the one you logged in with)", secret=True)

@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     CLASS_SAMPLE = 9
     AUGMENTATION = 10
     TRAJECTORIES = 11
+    MOSAICS = 12
 
 
 def addressed_seed(purpose: Purpose, seed: int, *place: int) -> int:

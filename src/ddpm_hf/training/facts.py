@@ -8,6 +8,7 @@ import xxhash
 
 from ..hub.card import LICENCE_KEYS
 from ..models.notes import read_note, write_note
+from ..models.verdict import record_verdict, sources_of
 from ..pipeline.pipeline import DDPMPipeline
 from .settings import RunSettings
 from .state import TrainState
@@ -43,3 +44,9 @@ def record_settings(pipeline: DDPMPipeline, settings: RunSettings, device: torch
 
 def record_progress(pipeline: DDPMPipeline, state: TrainState) -> None:
     update_facts(pipeline, steps=state.step, seconds=round(state.seconds, 1), held_out_loss=None, finished=False)
+    verdict = read_note(pipeline.unet, "training").get("copies")
+    if verdict and pipeline.student_steps:  # its teacher's verdict follows its weights
+        checked = [source.digest for source in sources_of(pipeline.unet)]
+        record_verdict(pipeline.unet, None, {"checked": checked, "is_inherited": True} | verdict)
+    elif verdict and verdict["step"] != state.step:
+        update_facts(pipeline, copies=None)

@@ -17,7 +17,8 @@ from ..hub.card import SavedModel
 from ..hub.origin import Origin
 from ..hub.repository import Repository, find_token
 from ..hub.upload import check_pushable, failed_push, push_to
-from ..runs.names import STATE_TENSORS, WEIGHTS
+from ..models.verdict import unchecked_error, uncleared_sources, verdict_of
+from ..runs.names import STATE_TENSORS, WEIGHTS, model_files
 from ..runs.run_folder import RunFolder, read_run_state
 from ..runtime.exits import forgiving_output
 from ..runtime.processes import Processes, start_processes
@@ -118,7 +119,7 @@ def run_task(
             trainer = Trainer(Stepper(task, processes, is_batch_chosen), state, agrees_every_step=bool(callbacks))
             tensors = load_file(checkpoint / STATE_TENSORS) if checkpoint else {}
             processes.wait()  # all have read the checkpoint before its folder changes
-            processes.on_main(partial(_begin, folder, checkpoint, state, config.command, repository))
+            processes.on_main(partial(_begin, folder, checkpoint, task, state, config.command, repository))
             if processes.is_main:
                 trainer.callbacks = [*_own_callbacks(trainer, folder, repository, bool(callbacks), cleanup), *callbacks]
             if tensors:
@@ -169,10 +170,21 @@ def _is_finished(folder: RunFolder, checkpoint: Path, earlier: dict[str, Any], s
 
 
 def _begin(
-    folder: RunFolder, checkpoint: Path | None, state: TrainState, command: str, repository: Repository | None
+    folder: RunFolder,
+    checkpoint: Path | None,
+    task: Task,
+    state: TrainState,
+    command: str,
+    repository: Repository | None,
 ) -> None:
     """The last checks, and then the folder is this run's."""
-    folder.check_model_is_ours()
+    files = model_files(state.pipeline.is_latent, getattr(state.settings, "autoguidance", False))
+    folder.check_room(files, state.step, state.settings.max_train_steps)
+    if repository and not repository.allows_copies:
+        unet = state.pipeline.unet
+        for source in uncleared_sources(unet, verdict_of(unet, state.pipeline.guide)):
+            if task.source is None or source.digest != task.source.digest:  # this run's checks will not clear it
+                raise unchecked_error(source)
     if repository:
         check_pushable(repository, state.pipeline, Origin.of(str(folder.root)) if folder.continues else None)
     flags = {name: value for name, value in asdict(state.settings).items() if name != "logging_dir"}

@@ -89,7 +89,7 @@ class Stepper:
 
     def _add_gradients(self, batch: Batch) -> Tensor:
         """Returns the batch's share of the step's loss."""
-        with exact_fp32(self.settings.dtype):
+        with exact_fp32(self.settings.dtype, self.task.device):
             if self.graphed:
                 return self.graphed.backward(self._backward, batch, self.task.phase)
             return self._backward(batch)

@@ -3,10 +3,11 @@
 import logging
 import time
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..errors import RunError, flag
+from ..errors import RunError, UnsavedError, first_line, flag
 from ..runtime.exits import Extras
 from ..runtime.processes import Processes
 from .callbacks.base import TrainCallback
@@ -27,6 +28,16 @@ CALLBACK_PREFIX = "callbacks/"
 
 def tensors_under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
+def _storable(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the host, which safetensors has been seen to take."""
+    tensors = {
+        prefix + name: torch.as_tensor(value).detach().to("cpu", copy=True).contiguous()
+        for name, value in state.items()
+    }
+    safetensors.torch.save(tensors)
+    return tensors
 
 
 class Trainer:
@@ -62,12 +73,19 @@ class Trainer:
         """Whether the last step was finite. This waits for the device."""
         return not self.stepper.updater.bad_streak > 0
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """All that a resume needs beside the pipeline."""
-        tensors = self.stepper.updater.state_dict()
+    def state_dict(self) -> tuple[dict[str, Tensor], RunError | None]:
+        """All that a resume needs beside the pipeline, and the error of any callback whose state is left out."""
+        tensors, failure = self.stepper.updater.state_dict(), None
         for prefix, callback in self._named_callbacks().items():
-            tensors |= {prefix + name: value for name, value in callback.state_dict().items()}
-        return tensors
+            try:
+                tensors |= _storable(prefix, callback.state_dict())
+            except Exception as error:  # raised once the weights are safe
+                failure = RunError(
+                    f"step {self.state.step} was saved without the state of {type(callback).__name__}, which cannot "
+                    f"be stored: {first_line(error)}"
+                )
+                failure.__cause__ = error
+        return tensors, failure
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         own = {name: value for name, value in tensors.items() if not name.startswith(CALLBACK_PREFIX)}
@@ -90,8 +108,10 @@ class Trainer:
             try:
                 self.emit("on_train_begin")
                 self._take_steps(stop)
-            except RunError:
-                raise  # the run cannot be saved, or its last steps are not worth it
+                if self.processes.is_main and not state.interrupted:
+                    self.task.check(state)
+            except UnsavedError:
+                raise
             except BaseException:
                 state.interrupted = True
                 if state.step > first_step and self.stepper.is_between_steps:
@@ -167,7 +187,7 @@ class Trainer:
 
     def _check_streak(self, limit: int) -> None:
         if (streak := int(self.stepper.updater.bad_streak)) >= limit:
-            raise RunError(
+            raise UnsavedError(
                 f"the loss or its gradient was not finite (NaN or inf) in the {streak} steps up to {self.state.step}; "
                 f"none of them reached the weights. Lower {flag('learning_rate')}, or use "
                 f"{flag('mixed_precision', 'no')}, and resume"

@@ -51,7 +51,7 @@ class Network:
         """x: (B, C, H, W); t: one timestep, or (B,). The output is in float32."""
         x = conditioning.beside(x)
         t = send(torch.as_tensor(t).reshape(-1), x.device)
-        with exact_fp32(self.dtype):
+        with exact_fp32(self.dtype, x.device):
             if not self.rewritten:
                 return self._splitter.run(self._stock, x, t.expand(len(x)), conditioning)
             with torch.autocast(x.device.type, enabled=False):

@@ -33,7 +33,7 @@ class TrainCallback:
         """The run is finished, and its model is in `state.output_dir`."""
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Finite tensors to keep in each checkpoint."""
+        """Tensors to keep in each checkpoint."""
         return {}
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:

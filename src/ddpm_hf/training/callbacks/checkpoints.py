@@ -33,9 +33,8 @@ class Checkpoints(TrainCallback):
         self.due_at = state.seconds + CHECKPOINT_SECONDS
 
     def on_train_begin(self, state: TrainState) -> None:
-        with self.trainer.extras.attempt("measure the disk"):
-            free = shutil.disk_usage(state.output_dir).free
-            logger.info("Disk: the run needs %s; %s are free", self._disk_needs(state), _megabytes(free))
+        free = shutil.disk_usage(state.output_dir).free
+        logger.info("Disk: the run needs %s; %s are free", self._disk_needs(state), _megabytes(free))
 
     def on_step_end(self, state: TrainState) -> None:
         self._report(state, block=False)
@@ -56,9 +55,13 @@ class Checkpoints(TrainCallback):
             record_progress(task.pipeline, state)
             position = {"step": state.step, "seen": state.images_seen, "seconds": state.seconds}
             about = position | {"settings": asdict(state.settings), "data": task.identity()}
-            self.writer.save(task.pipeline, task.exported(), self.trainer.state_dict(), about, self.limit)
+            tensors, failure = self.trainer.state_dict()
+            self.writer.save(task.pipeline, task.exported(), tensors, about, self.limit)
             self.saved_step = state.step
             self.due_at = state.seconds + CHECKPOINT_SECONDS
+            if failure:
+                self._report(state, block=True)
+                raise failure
         self._report(state, block)
 
     def _disk_needs(self, state: TrainState) -> str:

@@ -31,38 +31,36 @@ class Export(TrainCallback):
         is_due = ends_epochs(state, self.trainer.task.epoch_size, state.settings.save_model_epochs)
         if not is_due or state.is_ending or not self.trainer.is_healthy:
             return
+        self.trainer.task.check(state)
         writer = self.checkpoints.writer
         if writer.folder.awaits_takeover or self.checkpoints.saved_step == state.step:
             self.checkpoints.save(state, block=True)
         writer.wait()
         self.previews.show(state)
-        with self.trainer.extras.attempt("export and push during the run"):
-            self._export(state, state.preview, finished=False)
-            if self.repository:
+        self._export(state, state.preview, finished=False)
+        if self.repository:
+            with self.trainer.extras.attempt("push during the run"):
                 push_to(self.repository, state.output_dir)
 
     def on_train_end(self, state: TrainState) -> None:
         self._export(state, state.preview, finished=True)  # before refining, which may take minutes and be interrupted
+        is_refined = False
         with self.trainer.extras.attempt("fit the fast sampler"):
-            if self.trainer.task.refine(state.seconds):
-                self._export(state, None, finished=True)
+            is_refined = self.trainer.task.refine(state.seconds)
+        if is_refined:
+            self._export(state, None, finished=True)
 
     def _export(self, state: TrainState, preview: Image.Image | None, finished: bool) -> None:
-        task, extras = self.trainer.task, self.trainer.extras
+        task = self.trainer.task
         record_progress(task.pipeline, state)
         pipeline = task.exported().to(task.device)
-        samples, scores = None, self.previews.scores if pipeline is task.pipeline else {}
-        with extras.attempt("draw the card's samples"):
-            samples = task.card_grid(preview)
-        if pipeline is not task.pipeline:
-            with extras.attempt("measure the held-out loss"):
-                scores = task.validate(pipeline)
+        samples = task.card_grid(preview)
+        scores = self.previews.scores if pipeline is task.pipeline else task.validate(pipeline)
         update_facts(pipeline, finished=finished, **scores)
 
         def save(staging: Path) -> None:
             host_copy(pipeline).save_pretrained(staging)
             if samples:
-                with extras.attempt("save the samples"):
-                    samples.save(staging / SAMPLES)
+                samples.save(staging / SAMPLES)
 
         self.checkpoints.writer.export(save)

@@ -25,12 +25,12 @@ class FileLog(TrainCallback):
 
     def on_log(self, state: TrainState) -> None:
         values = {name: value if math.isfinite(value) else None for name, value in state.logs.items()}
-        with self.extras.attempt("write the log"):
+        with self.extras.attempt("write the log", OSError):
             if self.folder.log:
                 self.folder.log.append(state.step, values)
 
     def on_preview(self, state: TrainState) -> None:
-        with self.extras.attempt("save a preview"):
+        with self.extras.attempt("save a preview", OSError):
             if state.preview:
                 self.folder.save_preview(state.step, state.preview)
 

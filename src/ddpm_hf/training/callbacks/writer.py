@@ -15,12 +15,13 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ...errors import RunError, first_line, flag
+from ...errors import UnsavedError, first_line, flag
 from ...hub.export import export
 from ...pipeline.pipeline import DDPMPipeline
 from ...runs.names import MODEL_FILES, OPTIONAL_MODEL_FILES, STATE_TENSORS
 from ...runs.run_folder import RunFolder
 from ...runtime.storage import follow_umask
+from ..trainer import CALLBACK_PREFIX
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -50,7 +51,8 @@ def _writing(target: object) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise RunError(f"cannot write {target}: {first_line(error)}. Once there is room, {_what_is_kept()}") from error
+        message = f"cannot write {target}: {first_line(error)}. Once there is room, {_what_is_kept()}"
+        raise UnsavedError(message) from error
 
 
 class CheckpointWriter:
@@ -117,8 +119,9 @@ class CheckpointWriter:
 
 
 def _save_finite(pipeline: DDPMPipeline, tensors: dict[str, Tensor], folder: Path, step: int) -> None:
-    if not all(value.isfinite().all() for value in (*tensors.values(), *pipeline.unet.parameters())):
-        raise RunError(
+    own = [value for name, value in tensors.items() if not name.startswith(CALLBACK_PREFIX)]
+    if not all(value.isfinite().all() for value in (*own, *pipeline.unet.parameters())):
+        raise UnsavedError(
             f"the weights overflowed by step {step} and were not saved. Lower {flag('learning_rate')}; "
             + _what_is_kept()
         )

@@ -13,8 +13,10 @@ from torch import Tensor
 from ...hub.grids import sample_grid
 from ...models.conditioning import Conditioning
 from ...models.execution import TrainableUNet, lay_out
+from ...models.verdict import PictureSet
 from ...pipeline.pipeline import DDPMPipeline
 from ..settings import RunSettings
+from ..state import TrainState
 
 if TYPE_CHECKING:
     from ..callbacks.base import TrainCallback
@@ -35,6 +37,7 @@ class Task(ABC):
 
     can_be_recorded = False  # whether `loss` reads no value on the host, so that a CUDA graph can replay it
     epoch_size: int | None = None  # pictures in one pass over the data, if there is data
+    source: PictureSet | None = None  # the pictures that `check` compares with
     further_networks = (0, 0)  # copies of the weights that the task adds to a model, and to a checkpoint's state
 
     def __init__(self, pipeline: DDPMPipeline, settings: RunSettings, device: torch.device) -> None:
@@ -74,6 +77,9 @@ class Task(ABC):
     def callbacks(self, trainer: "Trainer") -> "list[TrainCallback]":
         """The task's own. They run before checkpoints are written, and their state is saved in them."""
         return []
+
+    def check(self, state: TrainState) -> None:  # noqa: B027
+        """Give this step's model its verdict on copies, before it is exported."""
 
     def validate(self, pipeline: DDPMPipeline) -> dict[str, float]:
         """Scores for the log and the card."""

@@ -3,19 +3,16 @@
 import json
 import math
 from dataclasses import asdict, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ....errors import flag
-from ....evaluation.copies import MAX_SIDE, CopyDetector, Copying
-from ....models.classes import ClassIndex
+from ....errors import RunError, first_line, flag
+from ....evaluation.guard import LEAST_SAMPLES, MOST_SAMPLES, describe_copying
 from ....models.notes import read_note
+from ....models.verdict import record_verdict, verdict_of
 from ....pipeline.pipeline import DDPMPipeline
-from ....pipeline.series import Series
-from ....runtime.options import SamplingOptions
 from ...callbacks.base import TrainCallback
 from ...callbacks.progress import announce
 from ...callbacks.writer import host_copy
@@ -23,7 +20,6 @@ from ...facts import update_facts
 from ...state import TrainState
 from ...trainer import Trainer, tensors_under
 from .guides import guide_tensors, restored_guide
-from .pairs import novel_conditions
 
 if TYPE_CHECKING:
     from .task import DenoisingTask
@@ -34,14 +30,7 @@ FIRST_EPOCH = 20
 LEAST_GAP = 100
 GAP_SHARE = 0.25
 # A check draws one sample for so many pictures seen, which keeps it to a few percent of the run.
-PICTURES_PER_SAMPLE = 128
-LEAST_SAMPLES = 16
-LEAST_EARLY_SAMPLES = 2  # for a run that ends before FIRST_EPOCH
-MOST_SAMPLES = 200
-SAMPLING_STEPS = 10
-HELD_OUT_PROBES = 64
-# Latents are compared coarsely, since a copy's fine texture differs more there than in pixels.
-LATENT_SIDE = 8
+PICTURES_PER_SAMPLE = 512
 # A run whose length was not given ends after this many checks in a row that find copies.
 PATIENCE = 2
 
@@ -64,28 +53,26 @@ class CopyGuard(TrainCallback):
         self.streak = 0
         self.counted_step = 0  # of the last check on the schedule
 
-    @property
-    def latest(self) -> dict[str, Any]:
-        """The newest measurement. It lies in the model's config, so every checkpoint carries it."""
-        return read_note(self.task.pipeline.unet, "training").get("copies", {})
-
-    @cached_property
-    def detector(self) -> CopyDetector:
-        data = self.task.data
-        held_out = data.held_out_samples(data.held_out_indices[:HELD_OUT_PROBES])
-        side = LATENT_SIDE if data.latents else MAX_SIDE
-        return CopyDetector(data.samples, data.indices, held_out, self.task.settings.random_flip, side)
-
-    def measure_copying(self, count: int) -> Copying:
-        """Each class gets as many samples, since a small one is learnt by heart first."""
-        pipeline, pairing = self.task.pipeline, self.task.pairing
-        labels = [ClassIndex(row) for row in range(len(pipeline.class_names))]
-        options = SamplingOptions(num_inference_steps=min(SAMPLING_STEPS, pipeline.num_train_timesteps))
-        conditions = novel_conditions(pairing, self.task.data, count) if pairing else None
-        return self.detector.measure(Series(pipeline, options, labels, conditions).samples(range(count)))
+    def check(self, state: TrainState) -> dict[str, Any]:
+        """The verdict on this step's model, which is measured if it has none."""
+        pipeline = self.task.pipeline
+        if (verdict := verdict_of(pipeline.unet, pipeline.guide)) and verdict["step"] == state.step:
+            return verdict
+        count = min(MOST_SAMPLES, max(LEAST_SAMPLES, state.images_seen // PICTURES_PER_SAMPLE))
+        try:
+            copying = self.task.copy_check.measure(pipeline, count)
+        except Exception as error:  # the trainer saves the run before this reaches the caller
+            raise RunError(f"cannot check step {state.step} for copies: {first_line(error)}") from error
+        announce(state, describe_copying(copying))
+        record_verdict(
+            pipeline.unet, pipeline.guide, asdict(copying) | {"step": state.step, "checked": [self.task.source.digest]}
+        )
+        return verdict_of(pipeline.unet, pipeline.guide)
 
     def exported(self) -> DDPMPipeline:
-        if self.kept is None or not self.latest.get("is_copying") or self.task.settings.allow_copies:
+        verdict = verdict_of(self.task.pipeline.unet, self.task.pipeline.guide)
+        is_copying = verdict["is_copying"] if verdict else self.streak > 0
+        if self.kept is None or not is_copying or self.task.settings.allow_copies:
             return self.task.pipeline
         facts = read_note(self.task.pipeline.unet, "training")
         update_facts(self.kept, **facts | self.kept_facts | {"run_steps": facts["steps"], "held_out_loss": None})
@@ -98,16 +85,15 @@ class CopyGuard(TrainCallback):
         is_due = is_check_step(state.step) and self.task.epochs(state.images_seen) >= FIRST_EPOCH
         if not is_due or state.interrupted or self.counted_step == state.step:
             return
-        if not self._measure(state):
-            return
-        self.trainer.log({"copies": self.latest["share"]})
+        verdict = self.check(state)
+        self.trainer.log({"copies": verdict["share"]})
         self.counted_step = state.step
-        self.streak = self.streak + 1 if self.latest["is_copying"] else 0
+        self.streak = self.streak + 1 if verdict["is_copying"] else 0
         if self.task.settings.allow_copies:
             return
         if not self.streak:
             self.kept = host_copy(self.task.pipeline)
-            self.kept_facts = {"steps": state.step, "seconds": round(state.seconds, 1), "copies": self.latest}
+            self.kept_facts = {"steps": state.step, "seconds": round(state.seconds, 1), "copies": verdict}
         elif self._gives_up:
             announce(state, "stopping, since more training would only copy more")
             state.should_stop = True
@@ -117,9 +103,7 @@ class CopyGuard(TrainCallback):
             return
         if self._gives_up:  # so that the same command finds the run finished
             state.settings = replace(state.settings, max_train_steps=state.step)
-        if self.latest.get("step") != state.step and not self._measure(state):
-            return
-        if not self.latest["is_copying"]:
+        if not self.check(state)["is_copying"]:
             announce(state, "exporting the last state, which does not copy")
         elif self.task.settings.allow_copies:
             announce(state, "exporting the last state, which copies, as you allowed")
@@ -153,21 +137,3 @@ class CopyGuard(TrainCallback):
     def _gives_up(self) -> bool:
         settings = self.task.settings
         return self.streak >= PATIENCE and settings.has_default_length and not settings.allow_copies
-
-    def _measure(self, state: TrainState) -> bool:
-        """Returns whether that worked."""
-        least = LEAST_SAMPLES if self.task.epochs(state.images_seen) >= FIRST_EPOCH else LEAST_EARLY_SAMPLES
-        samples = min(MOST_SAMPLES, max(least, state.images_seen // PICTURES_PER_SAMPLE))
-        copying = None
-        with self.trainer.extras.attempt("check for copies"):
-            copying = self.measure_copying(samples)
-        if copying is None:
-            return False
-        update_facts(self.task.pipeline, copies=asdict(copying) | {"step": state.step})
-        verdict = "the model is copying" if copying.is_copying else "the model is not copying"
-        announce(
-            state,
-            f"{copying.share:.1%} of {samples} samples repeat a training picture, and {copying.chance:.1%} of real "
-            f"pictures would by chance: {verdict}",
-        )
-        return True

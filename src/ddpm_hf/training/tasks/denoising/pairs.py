@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from PIL import Image
 
 from ....data.rows import evenly_spaced
@@ -70,9 +69,3 @@ def preview(pipeline: DDPMPipeline, pairing: Pairing, data: TrainingSet, count: 
     columns = [resized(conditions, truths.shape[2:]), series.pictures(range(len(indices))), truths]
     cells = [cell.convert("RGB") for row in zip(*map(to_pil, columns)) for cell in row]
     return grid(cells, 3 * PAIRS_IN_A_ROW)
-
-
-def novel_conditions(pairing: Pairing, data: TrainingSet, count: int) -> torch.Tensor:
-    """Training conditions upside down. A sample rightly resembles the target of its condition, and these have none."""
-    indices = data.indices[evenly_spaced(len(data.indices), count)]
-    return data.conditions_of(pairing, indices).flip(2, 3)

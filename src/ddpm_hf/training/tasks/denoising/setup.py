@@ -19,6 +19,7 @@ from ....images import Encoding
 from ....images.ranges import Ranges
 from ....models.execution import fingerprint
 from ....models.notes import read_note, write_note
+from ....models.verdict import record_sources, uncleared_sources, verdict_of
 from ....pipeline.loading import resolve_model
 from ....pipeline.pipeline import DDPMPipeline
 from ....unet import check_size
@@ -31,7 +32,7 @@ from ...settings import LENGTHS, decide, describe_length, settle_resumed
 from . import latents, resuming
 from .models import new_model
 from .settings import DenoisingSettings
-from .starting_point import StartingPoint, freeze_like
+from .starting_point import StartingPoint, keep_frozen
 from .task import DenoisingTask, Loss
 
 logger = logging.getLogger(__name__)
@@ -79,14 +80,16 @@ def _set_up(start: Start[TrainConfig], dataset: Any, unet: UNet2DModel | None, l
     else:
         data = _read_pictures(config, dataset, point, None)
         pipeline, network = new_model(config, point, data, device)
-    if unet is not None:
-        freeze_like(pipeline.unet, unet)
+    keep_frozen(pipeline.unet, unet, start.checkpoint)
 
     settings = _decide(start, pipeline, data, network, has_own_loss=loss is not None)
     if earlier:
         settings = settle_resumed(settings, earlier)
     else:
         _record_start(config, settings, data, pipeline)
+        base = point.pipeline.unet if point.pipeline else unet
+        inherited = [] if base is None else uncleared_sources(base, verdict_of(base, None, any_guide=True))
+        record_sources(pipeline.unet, inherited)
     is_new = point.pipeline is None
     if is_new and pipeline.is_latent:
         latents.credit_autoencoder(config, pipeline)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusers import AutoencoderKL, UNet2DModel
+from safetensors import safe_open
 from torch import Tensor
 
 from ....errors import InputError, first_line
@@ -15,6 +16,7 @@ from ....models.notes import KEY
 from ....models.pairing import Pairing
 from ....pipeline.loading import load_pipeline
 from ....pipeline.pipeline import DDPMPipeline
+from ....runs.names import STATE_TENSORS
 from ....runtime.choices import CHANNEL_COUNTS
 from ....unet import MIN_LEVELS, as_pair
 from ...config import TrainConfig
@@ -104,8 +106,16 @@ def _check_given(config: TrainConfig, unet: UNet2DModel) -> None:
         raise InputError("every parameter of unet is frozen, so there is nothing to train")
 
 
-def freeze_like(unet: UNet2DModel, given: UNet2DModel) -> None:
-    frozen = {name for name, parameter in given.named_parameters() if not parameter.requires_grad}
+def keep_frozen(unet: UNet2DModel, given: UNet2DModel | None, checkpoint: Path | None) -> None:
+    """Freeze what is frozen in the caller's network, or else what the checkpoint did not train."""
+    if given is not None:
+        frozen = {name for name, parameter in given.named_parameters() if not parameter.requires_grad}
+    elif checkpoint:
+        with safe_open(checkpoint / STATE_TENSORS, "pt") as state:
+            stored = set(state.keys())
+        frozen = {name for name, _ in unet.named_parameters() if f"weights/{name}" not in stored}
+    else:
+        return
     for name, parameter in unet.named_parameters():
         parameter.requires_grad_(name not in frozen)
 

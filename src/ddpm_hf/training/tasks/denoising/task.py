@@ -14,16 +14,20 @@ from torch import Tensor
 
 from ....data.training_set import TrainingSet
 from ....errors import InputError
-from ....hub.grids import PREVIEW_STEPS, SampleGrid, copying_of
+from ....evaluation.guard import CopyCheck
+from ....hub.grids import PREVIEW_STEPS, SampleGrid
 from ....images import to_unit
 from ....models import augmentation
 from ....models.conditioning import Conditioning
+from ....models.notes import read_note
+from ....models.verdict import PictureSet, record_sources, sources_of, uncleared_sources, verdict_of
 from ....objectives import Objective, stable_target
 from ....pipeline.pipeline import DDPMPipeline
 from ....runtime.devices import send
 from ....samplers import tuning
 from ....scheduler import DDPMScheduler
 from ...callbacks.base import TrainCallback
+from ...state import TrainState
 from ...trainer import Trainer
 from ..base import Batch, NetworkCall, Task
 from . import pairs
@@ -56,6 +60,7 @@ Loss = Callable[[NetworkInTraining, Tensor, Conditioning], Tensor]
 
 class DenoisingTask(Task):
     settings: DenoisingSettings
+    source: PictureSet
 
     def __init__(
         self,
@@ -79,6 +84,19 @@ class DenoisingTask(Task):
         self._seconds_per_evaluation = math.inf
         self._grid: SampleGrid | None = None
         self._guard: CopyGuard | None = None
+        self.copy_check = CopyCheck(data)
+        pictures = data.pictures
+        self.source = PictureSet(
+            len(pictures),
+            pictures.unordered_digest,
+            list(pictures.shape),
+            settings.center_crop,
+            settings.preserve_input_precision,
+        )
+        # A resumed run of release 0.2.0 lists none.
+        inherited = sources_of(pipeline.unet) if "sources" in read_note(pipeline.unet, "training") else []
+        others = [source for source in inherited if source.digest != self.source.digest]
+        record_sources(pipeline.unet, [*others, self.source])
         if settings.augment:
             self.network.learn_augmentation()
         if settings.autoguidance:
@@ -121,6 +139,10 @@ class DenoisingTask(Task):
         self._guard = CopyGuard(self, trainer)
         return [GuideKeeper(self.pipeline), self._guard] if self.settings.autoguidance else [self._guard]
 
+    def check(self, state: TrainState) -> None:
+        if self._guard:
+            self._guard.check(state)
+
     def exported(self) -> DDPMPipeline:
         return self._guard.exported() if self._guard else self.pipeline
 
@@ -140,11 +162,11 @@ class DenoisingTask(Task):
 
     def card_grid(self, preview: Image.Image | None) -> Image.Image | None:
         pipeline, grid = self.exported(), self._grid
-        if self.pairing or not self._guard or copying_of(pipeline).get("is_copying"):
+        if self.pairing or uncleared_sources(pipeline.unet, verdict_of(pipeline.unet, pipeline.guide)):
             return None
         if preview is None or grid is None or pipeline is not self.pipeline:
             grid = SampleGrid(pipeline, self.settings.eval_batch_size, self.settings.ddpm_num_inference_steps)
-        return grid.image_without(self._guard.detector.is_copy)
+        return grid.image_without(self.copy_check)
 
     def refine(self, seconds: float) -> bool:
         """Fit the fast sampler, if that was asked for or is cheap."""

@@ -17,6 +17,7 @@ from ....hub.origin import Origin
 from ....models.classes import ClassIndex
 from ....models.execution import fingerprint
 from ....models.notes import read_note, write_note
+from ....models.verdict import record_sources, record_verdict, sources_of, uncleared_sources, verdict_of
 from ....pipeline.guidance import usual_scale
 from ....pipeline.loading import load_pipeline, load_resolved, resolve_model
 from ....pipeline.pipeline import DDPMPipeline
@@ -31,7 +32,7 @@ from .task import DistillationTask, DistillSettings
 
 logger = logging.getLogger(__name__)
 
-INHERITED_FACTS = ("data", "dataset_id", "pictures", "credit", "copies")
+INHERITED_FACTS = ("data", "dataset_id", "pictures", "credit")
 
 
 def distill(
@@ -80,6 +81,7 @@ def _set_up(location: str, start: Start[DistillConfig]) -> DistillationTask:
         settings = settle_resumed(settings, earlier)
     else:
         _record_start(student, Origin.of(location, config.cache_dir), identity, settings)
+        _inherit_verdict(student, teacher)
     if not earlier or settings.progress(earlier["step"], earlier["seconds"]) < 1:
         facts.record_settings(student, settings, device)
         logger.info(
@@ -127,8 +129,15 @@ def _check_same_lesson(identity: dict[str, Any], config: DistillConfig, earlier:
             )
 
 
+def _inherit_verdict(student: DDPMPipeline, teacher: DDPMPipeline) -> None:
+    verdict = verdict_of(teacher.unet, teacher.guide)
+    record_sources(student.unet, sources_of(teacher.unet) if verdict else uncleared_sources(teacher.unet, verdict))
+    if verdict:
+        record_verdict(student.unet, None, verdict | {"is_inherited": True})
+
+
 def _record_start(student: DDPMPipeline, origin: Origin, identity: dict[str, Any], settings: DistillSettings) -> None:
-    """The student keeps its teacher's licence, credit and copying figure."""
+    """The student keeps its teacher's licence and credit."""
     taught = read_note(student.unet, "training") or {}
     write_note(student.unet, "training", {name: taught[name] for name in INHERITED_FACTS if name in taught})
     write_note(student.unet, "student", {"steps": settings.num_inference_steps, "guidance": settings.guidance_scale})

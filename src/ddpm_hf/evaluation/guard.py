@@ -1,0 +1,152 @@
+"""Checking a model for copies: which samples to draw, and how many."""
+
+import logging
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.cache import Pictures, prepare
+from ..data.config import DataConfig
+from ..data.rows import Source
+from ..data.sources import given_data, open_source
+from ..data.training_set import TrainingSet, read_conditions
+from ..errors import InputError, flag
+from ..models.classes import ClassIndex, no_class
+from ..models.notes import read_note
+from ..models.pairing import GIVEN, Pairing
+from ..models.verdict import PictureSet, record_verdict, sources_of, uncleared_sources, verdict_of
+from ..pipeline.pipeline import DDPMPipeline
+from ..pipeline.series import Series
+from ..runtime.options import SamplingOptions
+from ..runtime.seeds import Purpose, addressed_generator
+from .copies import CopyDetector, Copying
+
+logger = logging.getLogger(__name__)
+
+SAMPLING_STEPS = 10
+# With no copy among the fewest samples, the true share is under 5% at 95% confidence. A few copies call for the most.
+LEAST_SAMPLES = 64
+MOST_SAMPLES = 256
+CLEAR_SHARE = 0.25  # beyond chance; so many copies need no second look
+# A small class is learnt by heart first, and is lost among the rest. So each is tried, and the likeliest again alone.
+SAMPLES_PER_CLASS = 2
+SUSPECT_CLASSES = 8
+SAMPLES_PER_SUSPECT = 32
+# A paired model is given mosaics of so many tiles a side, and now and then a blank.
+TILES = 4
+BLANK_SHARE = 0.25
+
+
+class CopyCheck:
+    """Compares a model's samples with the training pictures of `data`, or with their latents if it has those."""
+
+    def __init__(self, data: TrainingSet) -> None:
+        self.data = data
+
+    @cached_property
+    def detector(self) -> CopyDetector:
+        return CopyDetector((self.data.latents or self.data.pictures).views(), self.data.indices)
+
+    def is_copy(self, pipeline: DDPMPipeline, samples: Tensor) -> Tensor:
+        """(B,) for samples that have not been decoded."""
+        return self.detector.is_copy(self._ratios(pipeline, samples))
+
+    def measure(self, pipeline: DDPMPipeline, count: int = LEAST_SAMPLES) -> Copying:
+        """Judge at least `count` samples, and more where those leave a doubt."""
+        labels: list[Any] = [ClassIndex(row) for row in range(len(pipeline.class_names))]
+        labels += [] if no_class(pipeline.unet) is None else [None]
+        options = SamplingOptions(num_inference_steps=min(SAMPLING_STEPS, pipeline.num_train_timesteps))
+        conditions = self._new_conditions(pipeline.pairing) if pipeline.pairing else None
+
+        def draw(labels: list[Any], start: int, end: int) -> Tensor:
+            return self._ratios(pipeline, Series(pipeline, options, labels, conditions).samples(range(start, end)))
+
+        ratios = draw(labels, 0, max(count, SAMPLES_PER_CLASS * len(labels)))
+        copying = self.detector.judge(ratios)
+        if 0 < copying.share < copying.chance + CLEAR_SHARE and len(ratios) < MOST_SAMPLES:
+            ratios = torch.cat([ratios, draw(labels, len(ratios), MOST_SAMPLES)])
+            copying = self.detector.judge(ratios)
+        if copying.is_copying or not labels:
+            return copying
+
+        copies = (self.detector.is_copy(ratios).nonzero()[:, 0] % len(labels)).bincount()
+        for row in copies.argsort(descending=True, stable=True)[: min(SUSPECT_CLASSES, int(copies.count_nonzero()))]:
+            alone = self.detector.judge(draw([labels[row]], len(ratios), len(ratios) + SAMPLES_PER_SUSPECT))
+            if alone.share >= alone.chance + CLEAR_SHARE:
+                return replace(copying, is_copying=True)
+        return copying
+
+    def _ratios(self, pipeline: DDPMPipeline, samples: Tensor) -> Tensor:
+        return self.detector.ratios(samples if self.data.latents else pipeline.decode(samples))
+
+    def _new_conditions(self, pairing: Pairing) -> Tensor:
+        """Conditions that show no training picture, so that a sample which shows one has it from memory."""
+        generator = addressed_generator(Purpose.MOSAICS, 0)
+        chosen = torch.randint(len(self.data.indices), (LEAST_SAMPLES,), generator=generator)
+        real = self.data.conditions_of(pairing, self.data.indices[chosen.numpy()])
+        height, width = real.shape[2:]
+        tiles = torch.arange(height)[:, None] * TILES // height * TILES + torch.arange(width) * TILES // width
+        mosaics = torch.zeros_like(real)
+        for tile in range(TILES**2):
+            shift = [int(torch.randint(side, (), generator=generator)) for side in (height, width)]
+            donors = real[torch.randperm(len(real), generator=generator)].roll(shift, (2, 3))
+            mosaics = torch.where(tiles == tile, donors, mosaics)
+        return mosaics * (torch.rand(len(real), 1, 1, 1, generator=generator) > BLANK_SHARE)
+
+
+def describe_copying(copying: Copying) -> str:
+    verdict = "the model is copying" if copying.is_copying else "the model is not copying"
+    return (
+        f"{copying.share:.1%} of {copying.samples} samples repeat a training picture, and {copying.chance:.1%} of real "
+        f"pictures would by chance: {verdict}"
+    )
+
+
+def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> tuple[CopyCheck, Copying]:
+    """Check a saved model against the pictures that `config` or `dataset` gives, and record what that settles."""
+    source = open_source(config, given=given_data(dataset))
+    earlier = verdict_of(pipeline.unet, pipeline.guide)
+    uncleared = uncleared_sources(pipeline.unet, earlier)
+    covered = _sources_in(source, config, pipeline, uncleared)
+    if uncleared and not covered:
+        raise InputError(
+            f"{source.name} does not hold just the {uncleared[0].count:,} pictures that this model must be checked "
+            "against; give those, with the data settings of the run that learnt from them"
+        )
+    center_crop = bool(covered) and all(known.center_crop for known in covered)
+    config = replace(config, center_crop=center_crop, preserve_input_precision=pipeline.encoding.deep)
+    pictures = _read(source, config, pipeline, list(pipeline.picture_shape))
+    conditions = read_conditions(source, config, pictures.size, pipeline.pairing)
+    if pipeline.pairing and pipeline.pairing.kind == GIVEN and conditions is None:
+        raise InputError(f"a paired model's check also needs {flag('condition_dir')} or {flag('condition_column')}")
+    everything = np.arange(len(pictures))
+    check = CopyCheck(TrainingSet(source, pictures, everything, pictures, everything[:0], conditions=conditions))
+    copying = check.measure(pipeline)
+    logger.info("%s", describe_copying(copying))
+    if covered and not earlier.get("is_copying"):
+        checked = [*earlier.get("checked", []), *(known.digest for known in covered)]
+        step = read_note(pipeline.unet, "training").get("steps")
+        record_verdict(pipeline.unet, pipeline.guide, asdict(copying) | {"step": step, "checked": checked})
+    return check, copying
+
+
+def _sources_in(
+    source: Source, config: DataConfig, pipeline: DDPMPipeline, wanted: list[PictureSet]
+) -> list[PictureSet]:
+    """Those of the `wanted` that are this data. One that has no digest can be told only by its count."""
+    found = []
+    for known in sources_of(pipeline.unet):
+        as_then = replace(config, center_crop=known.center_crop, preserve_input_precision=known.deep)
+        if known.shape and _read(source, as_then, pipeline, known.shape).unordered_digest == known.digest:
+            found.append(known.digest)
+    if found:
+        return [known for known in wanted if known.digest in found]
+    return [known for known in wanted if known.digest is None and len(source) >= known.count]
+
+
+def _read(source: Source, config: DataConfig, pipeline: DDPMPipeline, shape: list[int]) -> Pictures:
+    return prepare(source, config, (shape[1], shape[2]), shape[0], pipeline.encoding.ranges)
