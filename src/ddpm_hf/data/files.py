@@ -15,8 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from ..images import tiff
-from ..images.decoding import sniff
+from ..images.decoding import DECODER_ERRORS, Page, list_pages, sniff
 from ..runtime.choices import CHANNEL_COUNTS
 from .archives import MAX_BYTES_IN_MEMORY, Archive, reading
 from .folders import TIFF_SUFFIXES, kind_of_file
@@ -74,10 +73,10 @@ def _folder_for(container: str, is_named: bool) -> str:
 
 
 def _add_picture(found: Found, item: Item, is_tiff: bool) -> None:
-    pages: list[tiff.Page] = []
+    pages: list[Page] = []
     if is_tiff:
-        with suppress(Exception):  # decoding will name it
-            pages = tiff.list_pages(item.row.open())  # type: ignore[arg-type]
+        with suppress(*DECODER_ERRORS):  # decoding will name it
+            pages = list_pages(item.row.open())  # type: ignore[arg-type]
     if len(pages) < 2:
         found.items.append(item)
     else:

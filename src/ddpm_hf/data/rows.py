@@ -12,9 +12,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import xxhash
 
+from ..images.decoding import DECODER_ERRORS, Page, upright_size
 from ..images.decoding import Source as Readable
-from ..images.decoding import upright_size
-from ..images.tiff import Page
 
 SURVEYED, USUAL_SHARE = 256, 0.9
 
@@ -116,7 +115,7 @@ class Source:
         """From a sample of headers."""
         sizes = []
         for row in self.spread(SURVEYED).rows:
-            with suppress(Exception):  # decoding reports the damaged
+            with suppress(*DECODER_ERRORS):  # decoding reports the damaged
                 sizes.append(upright_size(row.open(), row.page))
         return sizes
 

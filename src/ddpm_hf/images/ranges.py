@@ -1,4 +1,4 @@
-"""Which stored values are black and white: one range for each kind of number in a dataset, never one a picture."""
+"""Decides which stored values are black and white: one range for each kind of number in a whole dataset."""
 
 from dataclasses import dataclass, field
 
@@ -35,7 +35,7 @@ class Survey:
         self.seen[kind] = min(low, before[0]), max(high, before[1])
 
     def ranges(self) -> Ranges:
-        """The declared range, or the data's own where it fills little of that or does not fit."""
+        """Choose each kind's declared range, or the data's own where it fills little of that or does not fit."""
         return {kind: _choose(kind, *extremes) for kind, extremes in sorted(self.seen.items())}
 
 
@@ -59,6 +59,6 @@ def _choose(kind: str, low: float, high: float) -> tuple[float, float]:
 
 
 def describe_ranges(ranges: Ranges) -> str | None:
-    """None for ordinary 8-bit pictures."""
+    """Put the ranges into words, or return None for ordinary 8-bit pictures."""
     named = {kind: f"{low:g}..{high:g}" for kind, (low, high) in ranges.items() if (kind, low, high) != (PLAIN, 0, 255)}
     return ", ".join(span if kind == EVERY_KIND else f"{span} ({kind})" for kind, span in named.items()) or None

@@ -1,4 +1,4 @@
-"""Reading a picture as a viewer shows it, and sizing it."""
+"""Reads a picture as a viewer shows it, and resizes it."""
 
 import io
 from contextlib import suppress
@@ -8,10 +8,8 @@ from PIL import Image, ImageCms, ImageOps
 
 from ..errors import InputError
 from ..runtime.choices import LUMA
-from .decoding import Source, decode, orientation_of
+from .decoding import Page, Raster, Source, decode, orientation_of
 from .ranges import PLAIN, Ranges, Survey, range_of
-from .raster import Raster
-from .tiff import Page
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _TURNS = {
@@ -35,7 +33,7 @@ def read_pixels(
     survey: Survey | None = None,
     page: Page | None = None,
 ) -> np.ndarray:
-    """(height, width, channels) that covers `size`: shrunk with antialiasing, then cropped about the centre.
+    """Read a picture as (height, width, channels): resized with antialiasing to cover `size`, then centre-cropped.
 
     The longer side keeps up to `max_aspect` times its share, for random crops. The type is uint8, or with
     `deep` uint16. `ranges` says which stored values are black and white, and `survey` is told which were seen.
@@ -45,7 +43,7 @@ def read_pixels(
         _survey(stored, survey)
     if isinstance(stored, Raster):
         levels, orientation, profile = _levels(stored, ranges), stored.orientation, stored.profile
-        image = Image.fromarray(_squeezed(levels.round().astype(np.uint8)))
+        image = Image.fromarray((levels[..., 0] if levels.shape[2] == 1 else levels).round().astype(np.uint8))
         if deep:
             return _deep_pixels(levels, image, stored, size, channels, max_aspect)
     else:
@@ -62,10 +60,6 @@ def read_pixels(
     return pixels * np.uint16(257) if deep else pixels
 
 
-def _squeezed(values: np.ndarray) -> np.ndarray:
-    return values[..., 0] if values.shape[2] == 1 else values
-
-
 def _survey(stored: Image.Image | Raster, survey: Survey) -> None:
     if isinstance(stored, Raster):
         low, high = float(stored.values.min()), float(stored.values.max())
@@ -77,7 +71,7 @@ def _survey(stored: Image.Image | Raster, survey: Survey) -> None:
 
 
 def _stretched(image: Image.Image, ranges: Ranges | None) -> Image.Image:
-    """In mode L, RGB, RGBA or one with a profile's own colours, with its range spread over 0..255."""
+    """Convert to mode L, RGB, RGBA or CMYK, and spread the picture's range over 0..255."""
     if image.has_transparency_data:
         image = image.convert("RGBA")
     elif image.mode not in ("L", "RGB", "CMYK"):
@@ -90,7 +84,7 @@ def _stretched(image: Image.Image, ranges: Ranges | None) -> Image.Image:
 
 
 def _levels(raster: Raster, ranges: Ranges | None) -> np.ndarray:
-    """Floats on 0..255, with alpha last if there is any."""
+    """Scale the stored values to floats on 0..255, with alpha last if there is any."""
     low, high = range_of(raster.kind, ranges)
     levels = np.subtract(raster.values, low, dtype=np.result_type(raster.values.dtype, np.float32))
     levels *= 255 / (high - low)
@@ -106,7 +100,7 @@ def _levels(raster: Raster, ranges: Ranges | None) -> np.ndarray:
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """Mode L, RGB or RGBA. Viewers too ignore a profile that is broken or does not fit."""
+    """Convert to sRGB, in mode L, RGB or RGBA. A profile that is broken or does not fit is ignored, as viewers do."""
     if profile:
         with suppress(ImageCms.PyCMSError, OSError):
             theirs, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
@@ -134,7 +128,7 @@ def _fitted(image: Image.Image, orientation: int, size: tuple[int, int], max_asp
 def _deep_pixels(
     levels: np.ndarray, rounded: Image.Image, raster: Raster, size: tuple[int, int], channels: int, max_aspect: float
 ) -> np.ndarray:
-    """The same steps in floats. A profile's correction is taken from the 8-bit picture `rounded`."""
+    """Do the steps of `read_pixels` in floats. A profile's correction is taken from the 8-bit picture `rounded`."""
     if raster.profile:
         levels = levels + np.atleast_3d(np.asarray(_in_srgb(rounded, raster.profile), np.float32) - np.asarray(rounded))
     alpha = np.ones_like(levels[..., :1]) if raster.alpha is None else raster.alpha
