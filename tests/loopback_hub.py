@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as the real client needs to push a model and fetch it, on 127.0.0.1."""
+"""As much of the Hugging Face Hub as the real client needs to push and fetch models and datasets, on 127.0.0.1."""
 
 import base64
 import hashlib
@@ -6,10 +6,11 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 TOKEN = "hf_loopbackOnlyToken"
 LICENCES = ["mit", "apache-2.0", "cc-by-4.0"]
+PAGE = 25  # entries of a tree in one reply
 
 
 class LoopbackHub(ThreadingHTTPServer):
@@ -17,6 +18,9 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.private, self.blobs, self.refuses_commits = {}, {}, {}, False
         self.read_only, self.downloaded = set(), set()
+        self.gates = {}  # by repository: why its files are refused
+        self.max_siblings = None
+        self.downloads_left = None  # after so many files, every request for another gets a 429
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "HF_ENDPOINT": self.url,
@@ -25,11 +29,29 @@ class LoopbackHub(ThreadingHTTPServer):
             "HF_TOKEN": TOKEN,
             "HF_HUB_DISABLE_XET": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_DATASETS_CACHE": str(home / "datasets"),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # `datasets` would report each load to another host
         }
+        self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def revision(self, repo):
-        return hashlib.sha1(b"".join(self.files[repo].values())).hexdigest()
+        return hashlib.sha1(b"".join(name.encode() + content for name, content in self.files[repo].items())).hexdigest()
+
+    def entries(self, repo):
+        """Every file and folder by its path, as the Hub describes them."""
+        found = {}
+        for path, content in sorted(self.files[repo].items()):
+            for folder in (path[: slash.start()] for slash in re.finditer("/", path)):
+                found[folder] = {"type": "directory", "path": folder, "size": 0, "oid": "0" * 40}
+            found[path] = {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+        return found
+
+    def allows_download(self):
+        with self.lock:
+            if self.downloads_left is not None:
+                self.downloads_left -= 1
+            return self.downloads_left is None or self.downloads_left >= 0
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -54,6 +76,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         hub, body, path = self.server, self.body(), urlparse(self.path).path
+        if match := re.match(r"/api/\w+/(.+)/paths-info/", path):
+            entries, asked = hub.entries(match[1]), parse_qs(body.decode()).get("paths", [])
+            return self.reply([entries[name] for name in asked if name in entries])
         if self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.reply({"error": "Invalid credentials"}, 401)
         if path == "/api/repos/create":
@@ -115,18 +140,39 @@ class Handler(BaseHTTPRequestHandler):
         if self.path.endswith("/auth-check/write") and repo in hub.read_only:
             return self.reply({"error": "This token may only read"}, 403)
         files, revision = hub.files[repo], hub.revision(repo)
-        digests = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
+        # A gated repository shows its card and its list of files to everyone.
+        if repo in hub.gates and (self.path.endswith("/auth-check") or (action == "resolve" and name != "README.md")):
+            status = 403 if self.headers.get("Authorization") else 401
+            headers = {"X-Error-Code": "GatedRepo", "X-Error-Message": hub.gates[repo]}
+            return self.reply({"error": hub.gates[repo]}, status, headers)
         if action == "tree":
-            return self.reply(
-                [{"type": "file", "path": path, "size": len(files[path]), "oid": digests[path]} for path in files]
-            )
+            return self.tree(repo, name)
         if action != "resolve":
-            siblings = [{"rfilename": path} for path in files]
+            siblings = [{"rfilename": path} for path in files][: hub.max_siblings]
             return self.reply({"id": repo, "sha": revision, "private": hub.private[repo], "siblings": siblings})
         if name not in files:
             return self.reply({}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision})
+        headers = {"ETag": f'"{hashlib.sha1(files[name]).hexdigest()}"', "X-Repo-Commit": revision}
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.reply(files[name][int(part[1]) : int(part[2]) + 1], 206, headers)
         if self.command == "GET":
+            if not hub.allows_download():
+                return self.reply({"error": "You have used up your requests"}, 429)
             hub.downloaded.add(name)
-        return self.reply(files[name], headers={"ETag": f'"{digests[name]}"', "X-Repo-Commit": revision})
+        return self.reply(files[name], headers=headers)
+
+    def tree(self, repo, folder):
+        entries, url = self.server.entries(repo), urlparse(self.path)
+        if folder and entries.get(folder, {}).get("type") != "directory":
+            return self.reply({"error": "No such folder"}, 404, {"X-Error-Code": "EntryNotFound"})
+        query, prefix = parse_qs(url.query), f"{folder}/" if folder else ""
+        is_recursive, start = query.get("recursive", [""])[0].lower() == "true", int(query.get("cursor", [0])[0])
+        listed = [
+            entry
+            for path, entry in entries.items()
+            if path.startswith(prefix) and (is_recursive or "/" not in path[len(prefix) :])
+        ]
+        link = f'<{self.server.url}{url.path}?recursive={is_recursive}&cursor={start + PAGE}>; rel="next"'
+        return self.reply(listed[start : start + PAGE], headers={"Link": link} if start + PAGE < len(listed) else {})
 
     do_HEAD = do_GET

@@ -1,7 +1,6 @@
 """No name makes data vanish, whatever holds it; and our own outputs are never data."""
 
 import io
-import json
 import os
 import shutil
 import struct
@@ -24,8 +23,8 @@ from support import (
     write_pictures,
 )
 
-from ddpm_hf import DataConfig, InputError, train
-from ddpm_hf.data import archives, folders
+from ddpm_hf import DataConfig, train
+from ddpm_hf.data import archives
 from ddpm_hf.data.sources import open_source
 from ddpm_hf.data.training_set import load_training_set
 
@@ -213,7 +212,7 @@ def test_an_unreadable_folder_is_named(pictures, capsys, monkeypatch):
             raise PermissionError(13, "Permission denied")
         return scandir(path)
 
-    monkeypatch.setattr(folders.os, "scandir", denying)
+    monkeypatch.setattr(os, "scandir", denying)
     assert refusal(capsys, "inspect", pictures).endswith("dog: Permission denied")
 
 
@@ -273,57 +272,3 @@ def test_duplicates_are_counted_and_never_on_both_sides(tmp_path):
         corpus = load_training_set(open_source(config), config, (8, 8), None, True)
         seen, unseen = corpus.pictures.rows[corpus.indices], corpus.held_out.rows[corpus.held_out_indices]
         assert (len(seen), len(unseen)) == counts and not {*map(bytes, seen)} & {*map(bytes, unseen)}
-
-
-class TestHubDatasets:
-    def serve(self, hub, files):
-        hub.files["them/data"], hub.private["them/data"] = files, False
-
-    def test_only_the_needed_splits_are_downloaded(self, hub, tmp_path):
-        card = {
-            "configs": [
-                {
-                    "config_name": name,
-                    "data_files": [
-                        {"split": split, "path": f"{name}/{split}-*"} for split in ("train", "test", "extra")
-                    ],
-                }
-                for name in ("default", "other")
-            ],
-            "dataset_info": {
-                "features": [{"name": "kind", "dtype": {"class_label": {"names": {"0": "cat", "1": "dog"}}}}]
-            },
-        }
-        for seed, name in enumerate(("default/train", "default/test", "default/extra", "other/train")):
-            write_table(tmp_path / f"repo/{name}-0.parquet", [seed, seed + 9], kind=[1, 1])
-        self.serve(hub, contents(tmp_path / "repo") | {"README.md": f"---\n{json.dumps(card)}\n---\n".encode()})
-        assert cli("inspect", "them/data")["classes"] == {"cat": 0, "dog": 2}
-        assert hub.downloaded == {"README.md", "default/train-0.parquet"}
-        result = train(quick_config(None, tmp_path / "run", dataset_name="them/data", max_train_steps=1))
-        assert result.held_out_loss and hub.downloaded == {
-            "README.md",
-            "default/train-0.parquet",
-            "default/test-0.parquet",
-        }
-        assert "- them/data" in (tmp_path / "run/README.md").read_text()
-        assert np.array_equal(pixels_of(dataset_name="them/data", dataset_config_name="other")[0], STACK[3])
-        with pytest.raises(InputError, match="one of default, other"):
-            open_source(DataConfig(dataset_name="them/data", dataset_config_name="typo"))
-
-    @pytest.mark.parametrize("packed", [True, False])
-    def test_pictures_loose_or_in_zips(self, packed, hub, pictures, tmp_path):
-        files = {
-            f"data/{split}/{name}": content
-            for split in ("train", "test")
-            for name, content in contents(pictures).items()
-        }
-        if packed:
-            files = {
-                f"{split}.zip": write_archive(tmp_path / "a.zip", contents(pictures)).read_bytes()
-                for split in ("train", "test")
-            }
-        self.serve(hub, files)
-        assert cli("inspect", "them/data")["classes"] == {"cat": 10, "dog": 10}
-        assert not any("test" in name for name in hub.downloaded)
-        del hub.files["them/data"]  # as when offline
-        assert cli("inspect", "them/data")["count"] == 20

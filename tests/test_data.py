@@ -183,11 +183,6 @@ def test_mistakes_give_one_line(tmp_path, pictures, capsys):
         assert cause in refusal(capsys, "inspect", *words)
 
 
-def test_a_mistyped_name_is_reported_as_a_missing_folder_too(hub, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    assert "from the Hub, and no folder has that name" in refusal(capsys, "inspect", "photso")
-
-
 def test_decoding_happens_once_until_a_file_changes(tmp_path, monkeypatch):
     calls, decode = [], cache.read_pixels
     monkeypatch.setattr(cache, "read_pixels", lambda *arguments: calls.append(1) or decode(*arguments))

@@ -1,4 +1,4 @@
-"""Zips and tars, read in place. No member is ever written under a name of its own."""
+"""Reads zips and tars in place. No member is ever written under a name of its own."""
 
 import io
 import os
@@ -7,6 +7,7 @@ import struct
 import tarfile
 import threading
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,19 +19,20 @@ from filelock import FileLock
 from ..errors import InputError, first_line, flag
 from ..images.decoding import diagnose
 from ..runtime.storage import new_cache_folder
-from .folders import TAR_SUFFIXES, TIFF_SUFFIXES
 from .rows import stamp_files
 
 MAX_MEMBERS = 2_000_000
 MAX_MEMBER_BYTES, MAX_STACK_BYTES, MAX_TOTAL_BYTES = 2 * 10**9, 100 * 10**9, 2 * 10**12
 # Larger members are streamed, so that what is no picture is refused from its first bytes.
 MAX_BYTES_IN_MEMORY = 2**25
-STACK_SUFFIXES = (".npy", *TIFF_SUFFIXES)
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+TIFF_SUFFIXES = (".tif", ".tiff")
+UNZIP_ERRORS = (zipfile.BadZipFile, zlib.error)  # from a damaged member
 
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
-    """Name the file, and the true cause if it is not what its name says."""
+    """Turn any error into one that names the file, and the true cause if the file is not what its name says."""
     try:
         yield
     except InputError:
@@ -47,7 +49,7 @@ class _Limits:
     def add(self, name: str, size: int, members: int = 1) -> None:
         self.members += members
         self.bytes += size
-        largest = MAX_STACK_BYTES if name.lower().endswith(STACK_SUFFIXES) else MAX_MEMBER_BYTES
+        largest = MAX_STACK_BYTES if name.lower().endswith((".npy", *TIFF_SUFFIXES)) else MAX_MEMBER_BYTES
         if self.members > MAX_MEMBERS:
             raise InputError(f"{self.path} has more than the limit of {MAX_MEMBERS:,} members")
         if size > largest:
@@ -57,7 +59,7 @@ class _Limits:
 
 
 class Archive:
-    """`members` maps each file's name to its entry: sorted for a zip, and in the stored order for a tar."""
+    """A zip or a tar. `members` maps each file's name to its entry: sorted for a zip, and as stored for a tar."""
 
     def __init__(self, path: str, cache: Path) -> None:
         self.path, self.is_tar = path, path.lower().endswith(TAR_SUFFIXES)
@@ -116,8 +118,11 @@ class Archive:
             file.seek(entry.offset_data)
             return io.BytesIO(file.read(entry.size))
 
+    def read(self, name: str) -> bytes:
+        return self.open(name).read()
+
     def unpack(self, name: str) -> str:
-        """A stack's pages are read out of order, so it needs a file."""
+        """Copy a member into the cache and return its path, for a stack whose pages are read out of order."""
         key = xxhash.xxh3_64_hexdigest(os.fsencode(name))
         return self._cached(key, self.size(name), lambda target: shutil.copyfileobj(self.open(name), target))
 
@@ -143,7 +148,7 @@ def _checked(tar: tarfile.TarFile, path: str) -> Iterator[tarfile.TarInfo]:
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 names without the flag that says so."""
+    """Decode a member's name. macOS and Linux write UTF-8 without the flag that says so."""
     if entry.flag_bits & 0x800 or entry.filename.isascii():
         return entry.filename
     try:

@@ -1,33 +1,111 @@
-"""Pictures in files, archives and arrays, as one list in which each is named as if it were unpacked in place."""
+"""Lists a folder and finds the pictures in its files, archives and arrays, each named as if unpacked in place."""
 
 import json
 import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import InputError
 from ..images.decoding import DECODER_ERRORS, Page, list_pages, sniff
+from ..runs.names import BOOKKEEPING, INDEX, RUN_MARKER
+from ..runs.outputs import our_pictures
 from ..runtime.choices import CHANNEL_COUNTS
-from .archives import MAX_BYTES_IN_MEMORY, Archive, reading
-from .folders import TIFF_SUFFIXES, kind_of_file
-from .metadata import Record
-from .rows import Row
+from .archives import MAX_BYTES_IN_MEMORY, TAR_SUFFIXES, TIFF_SUFFIXES, UNZIP_ERRORS, Archive, reading
+from .rows import Row, Rows
 from .splits import split_by_name, split_words
 
-OPEN_ARRAYS = 16
+# These claim to be pictures, so one that will not open is damaged. Any other file is judged by its content.
+PICTURE_SUFFIXES = (
+    *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".jxl"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".qoi", ".tga", *TIFF_SUFFIXES, ".webp"),
+)
+TABLE_SUFFIXES = (".parquet", ".arrow")
+CONTAINER_SUFFIXES = (".zip", *TAR_SUFFIXES, ".npy", ".npz")
+DATASET_SUFFIXES = (*TABLE_SUFFIXES, *CONTAINER_SUFFIXES, *TIFF_SUFFIXES)  # of files that are a dataset on their own
 SIDECARS = ("cls", "txt", "json")  # WebDataset's fields beside a picture
+OPEN_ARRAYS = 16
+Record = dict[str, Any]  # what a metadata file or a container says of one picture
+METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+
+# Where programs keep their own copies and thumbnails, and where systems keep what was deleted.
+_NEVER_DATA = re.compile(
+    r"(?:^|/)(?:\._|\.trashed-|(?:\.cache|\.git|\.ipynb_checkpoints|\.thumbnails|@eaDir|__MACOSX|\.Trash(?:es|-\d+)?"
+    r"|\$RECYCLE\.BIN|RECYCLER|#recycle|System Volume Information|lost\+found)/)",
+    re.IGNORECASE,
+)
+
+
+def kind_of_file(name: str) -> str:
+    """Classify a file by its name alone: picture, metadata, table, container, junk or other."""
+    lower = name.lower()
+    if _NEVER_DATA.search(name):
+        return "junk"
+    if lower.endswith(PICTURE_SUFFIXES):
+        return "picture"
+    if lower.rpartition("/")[2] in METADATA_FILES:
+        return "metadata"
+    return "table" if lower.endswith(TABLE_SUFFIXES) else "container" if lower.endswith(CONTAINER_SUFFIXES) else "other"
+
+
+@dataclass
+class Listing:
+    """The files under a folder, by their relative names with forward slashes."""
+
+    files: list[str] = field(default_factory=list)
+    samples: list[str] = field(default_factory=list)  # numbered pictures that our commands wrote
+    passed_over: list[str] = field(default_factory=list)  # with a trailing slash, folders that were not entered
+
+
+def list_folder(root: Path) -> Listing:
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder" if root.exists() else f"the folder {root} does not exist")
+    listing = Listing()
+    _walk(str(root), "", frozenset(), listing, set(), set())
+    listing.files.sort()
+    return listing
+
+
+def _walk(
+    folder: str, prefix: str, ancestors: frozenset[str], into: Listing, samples: set[str], grids: set[str]
+) -> None:
+    """Add a folder's files to a listing. `samples` and `grids` collect the names of the pictures that we wrote."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    try:
+        with os.scandir(folder) as found:
+            entries = {entry.name: entry for entry in found}
+    except OSError as error:
+        raise InputError(f"cannot read the folder {folder}: {error.strerror}") from error
+    if prefix and (RUN_MARKER in entries or INDEX in entries):
+        into.passed_over.append(prefix)
+        return
+    for kept, names in zip((samples, grids), our_pictures(Path(folder), entries.keys())):
+        kept.update(prefix + name for name in names)
+    for name, entry in entries.items():
+        path = prefix + name
+        if entry.is_dir() and not _NEVER_DATA.search(f"{name}/"):
+            if name != BOOKKEEPING:
+                _walk(entry.path, f"{path}/", ancestors | {real}, into, samples, grids)
+        elif not entry.is_file() and os.path.exists(entry.path):
+            # A pipe or a device would never finish being read. A broken link is left for decoding to name.
+            into.passed_over.append(f"{path}/")
+        else:
+            (into.passed_over if path in grids else into.samples if path in samples else into.files).append(path)
 
 
 class Item(NamedTuple):
+    """One picture that was found."""
+
     name: str  # its folders give its split and its class
     row: Row
     path: str  # the file on disk
@@ -37,11 +115,18 @@ class Item(NamedTuple):
 
 @dataclass
 class Found:
+    """The pictures in some files, the metadata files beside them, and the files that are neither."""
+
     items: list[Item] = field(default_factory=list)
     metadata: list[tuple[str, Callable[[], bytes]]] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     # A mapped array holds its file open, and there may be more of them than a process may open.
     load: Callable[[str, str], np.ndarray] = field(default_factory=lambda: lru_cache(OPEN_ARRAYS)(_load))
+
+
+def rows_of(items: Sequence[Item]) -> Rows:
+    rows = [item.row for item in items]
+    return Rows.of(rows, "\0".join(row.name for row in rows), (item.path for item in items))
 
 
 def find_pictures(root: Path, names: list[str], cache_dir: Path) -> Found:
@@ -67,7 +152,7 @@ def find_pictures(root: Path, names: list[str], cache_dir: Path) -> Found:
 
 
 def _folder_for(container: str, is_named: bool) -> str:
-    """`cats.zip` beside `dogs.zip` is a folder of that name; `0.tar` beside `1.tar` is not."""
+    """Name the folder that a container unpacks into: its own for `cats.zip` beside `dogs.zip`, but not for shards."""
     folder, file = posixpath.split(container)
     return posixpath.join(folder, file.partition(".")[0] if is_named else "", "")
 
@@ -75,7 +160,7 @@ def _folder_for(container: str, is_named: bool) -> str:
 def _add_picture(found: Found, item: Item, is_tiff: bool) -> None:
     pages: list[Page] = []
     if is_tiff:
-        with suppress(*DECODER_ERRORS):  # decoding will name it
+        with suppress(*DECODER_ERRORS, *UNZIP_ERRORS):  # decoding will name it
             pages = list_pages(item.row.open())  # type: ignore[arg-type]
     if len(pages) < 2:
         found.items.append(item)
@@ -97,7 +182,7 @@ def _add_archive(found: Found, name: str, archive: Archive, is_named: bool) -> N
         kind, shown, opener = kind_of_file(member), f"{member} in {archive.path}", partial(archive.open, member)
         key, part = _key_and_field(member) if archive.is_tar else ("", "")
         if kind == "metadata":
-            found.metadata.append((folder + member, partial(_read, opener)))
+            found.metadata.append((folder + member, partial(archive.read, member)))
         elif member.lower().endswith(".npy") and kind != "junk":
             _add_array(found, folder + member, archive.unpack(member), shown, archive.path)
         elif kind == "picture" or (kind == "other" and part not in SIDECARS and sniff(opener())):
@@ -108,10 +193,6 @@ def _add_archive(found: Found, name: str, archive: Archive, is_named: bool) -> N
             _add_picture(found, Item(folder + member, row, archive.path, record, part or None), is_tiff)
         elif part not in SIDECARS:
             found.passed_over.append(f"{name}/{member}")
-
-
-def _read(opener: Callable[[], IO[bytes]]) -> bytes:
-    return opener().read()
 
 
 def _key_and_field(member: str) -> tuple[str, str]:
@@ -138,16 +219,12 @@ def _slice(found: Found, file: str, path: str, index: int) -> np.ndarray:
     return found.load(file, path)[index]
 
 
-def _is_stack(array: np.ndarray) -> bool:
-    return array.ndim > 3 or (array.ndim == 3 and array.shape[2] not in CHANNEL_COUNTS)
-
-
 def _add_array(found: Found, name: str, file: str, shown: str, path: str, labels: np.ndarray | None = None) -> None:
-    """(H, W) and (H, W, C) are a picture; (N, H, W), (N, H, W, C) and (N, C, H, W) are a stack."""
+    """Add a picture of shape (H, W) or (H, W, C), or a stack of shape (N, H, W), (N, H, W, C) or (N, C, H, W)."""
     array = _load(file, path)
     if array.ndim < 2 or array.shape[1] == 1 == array.ndim - 1:
         found.passed_over.append(shown)
-    elif not _is_stack(array):
+    elif array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNEL_COUNTS):
         found.items.append(Item(name, Row(shown, partial(_load, file, path)), path))
     else:
         for index in range(len(array)):
@@ -158,7 +235,7 @@ def _add_array(found: Found, name: str, file: str, shown: str, path: str, labels
 
 
 def _add_arrays(found: Found, name: str, archive: Archive, is_named: bool) -> None:
-    """An .npz file. Keys such as `x_train` and `x_test` are splits, and a lone list of a stack's length its labels."""
+    """Add an .npz file. Keys such as `x_train` name splits, and a lone list of a stack's length is its labels."""
     files, arrays = {member: archive.unpack(member) for member in archive.members}, {}
     for member, file in files.items():
         with suppress(InputError):  # Python objects, which only a pickle holds

@@ -1,17 +1,15 @@
-"""Data that a Python caller hands over: a `datasets` table or stream, a torch Dataset, a list or an array."""
+"""Reads data that a Python caller hands over: a `datasets` table or stream, a torch Dataset, a list or an array."""
 
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from numbers import Integral
 from pathlib import Path
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
-import datasets
 import numpy as np
 import torch
 import xxhash
@@ -23,36 +21,41 @@ from ..runtime.choices import CHANNEL_COUNTS
 from ..runtime.progress import progress_bar
 from ..runtime.storage import cache_root
 from .config import DataConfig
-from .metadata import as_label, pick_column, pick_labels, sort_labels
-from .rows import Row, Source, number_labels
-from .tables import UNDECODED, condition_rows, read_table
-
-NAME = "the given dataset"
+from .files import Record
+from .labels import as_label, pick_column, pick_labels, sort_labels
+from .rows import Row, Rows, Source, number_labels
 
 
-@dataclass(frozen=True)
-class _SpooledRows:
-    rows: Sequence[Row]
-    digest: str  # of their content
+class GivenData:
+    """A caller's dataset, or a mapping of splits. Each split is read once, however often it is opened."""
 
-    def __len__(self) -> int:
-        return len(self.rows)
+    def __init__(self, dataset: Any) -> None:
+        self.splits = dict(dataset) if isinstance(dataset, Mapping) else {"train": dataset}
+        self._read: dict[str, tuple[Rows, Rows, list[Record]]] = {}
 
-    def __iter__(self) -> Iterator[Row]:
-        return iter(self.rows)
+    def open(self, split: str, config: DataConfig, needs_labels: bool) -> Source:
+        import datasets  # slow to import, and folders of pictures do without it
 
-    def select(self, indices: np.ndarray) -> "_SpooledRows":
-        return _SpooledRows([self.rows[index] for index in indices], self.digest)
+        from .tables import read_table
 
-    def files(self) -> Iterable[str]:
-        return ()
-
-    def identity(self) -> str:
-        return self.digest
+        dataset = self.splits[split]
+        if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
+            return read_table(dataset, config, needs_labels)
+        features = (dataset.features or {}) if isinstance(dataset, datasets.Dataset | datasets.IterableDataset) else {}
+        for column, kind in features.items():
+            if isinstance(kind, datasets.Image) and isinstance(dataset, datasets.IterableDataset):
+                dataset = dataset.cast_column(column, datasets.Image(decode=False))  # a JPEG is smaller than its pixels
+        if split not in self._read:
+            self._read[split] = _spool(dataset, config)
+        rows, conditions, records = self._read[split]
+        named = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+        column = config.label_column or (next(iter(named)) if len(named) == 1 else None)
+        names = named.get(column) or getattr(dataset, "classes", None) or []  # `classes` is torchvision's
+        return Source(rows, *_classes(records, column, names, needs_labels), conditions or None)
 
 
 class _Spool:
-    """Pictures in a nameless file, since a stream can be read only once and a transform may be random."""
+    """Keeps pictures in a nameless file, since a stream can be read only once and a transform may be random."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,7 +67,7 @@ class _Spool:
         self.file.close()
 
     def add(self, picture: Any) -> Callable[[], Any]:
-        """Returns what reads it back."""
+        """Write a picture, and return a function that reads it back."""
         content, about, restore = _flatten(picture)
         self.digest.update(f"{len(content)} {about}".encode())
         self.digest.update(content)
@@ -80,7 +83,7 @@ class _Spool:
 
 
 def _flatten(picture: Any) -> tuple[bytes, object, Callable[[bytes], Any]]:
-    """A picture's bytes, all else that describes it, and how to make it again from the bytes."""
+    """Return a picture's bytes, all else that describes it, and a function that makes it again from the bytes."""
     if isinstance(picture, Mapping):  # as `datasets` stores one
         picture = picture["bytes"] or picture["path"]
     if isinstance(picture, str | os.PathLike):
@@ -130,11 +133,6 @@ def _examples(dataset: Any) -> Iterable[Any]:
         if dataset.ndim not in (3, 4) or is_one_picture:
             shapes = "(N, H, W), (N, H, W, C) or (N, C, H, W)"
             raise InputError(f"dataset has shape {tuple(dataset.shape)}, but an array of pictures is {shapes}")
-    if isinstance(dataset, datasets.IterableDataset):
-        for column, kind in (dataset.features or {}).items():
-            if isinstance(kind, datasets.Image):
-                dataset = dataset.cast_column(column, UNDECODED)  # a JPEG is far smaller than its pixels
-        return dataset
     if hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset):
         return (dataset[index] for index in range(len(dataset)))
     if not isinstance(dataset, Iterable):
@@ -142,8 +140,8 @@ def _examples(dataset: Any) -> Iterable[Any]:
     return dataset
 
 
-def _split_example(example: Any, config: DataConfig) -> tuple[list[Any], dict[str, Any]]:
-    """The picture and any condition, and the single values beside them, any of which may be its class."""
+def _split_example(example: Any, config: DataConfig) -> tuple[list[Any], Record]:
+    """Separate an example's picture and condition from its single values, any of which may be its class."""
     if isinstance(example, tuple):
         return [example[0]], _single_values({"label": example[1]} if len(example) > 1 else {})
     if not isinstance(example, Mapping):
@@ -156,40 +154,13 @@ def _split_example(example: Any, config: DataConfig) -> tuple[list[Any], dict[st
     return [example[column] for column in columns], _single_values(others)
 
 
-def _single_values(columns: dict[str, Any]) -> dict[str, Any]:
+def _single_values(columns: Record) -> Record:
     values = {name: value.item() if getattr(value, "ndim", None) == 0 else value for name, value in columns.items()}
     return {name: value for name, value in values.items() if isinstance(value, str | Integral)}
 
 
-class _Spooled(NamedTuple):
-    rows: _SpooledRows
-    conditions: _SpooledRows | None
-    records: list[dict[str, Any]]
-
-
-class GivenData:
-    """Each split is read once, however often it is opened."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.splits = dict(dataset) if isinstance(dataset, Mapping) else {"train": dataset}
-        self._read: dict[str, _Spooled] = {}
-
-    def open(self, split: str, config: DataConfig, needs_labels: bool) -> Source:
-        dataset = self.splits[split]
-        rows: Any
-        conditions: Any
-        if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
-            rows, labels, names = read_table(dataset, [], config, needs_labels, {})
-            conditions = condition_rows(dataset, [], config)
-        else:
-            if split not in self._read:
-                self._read[split] = _spool(dataset, config)
-            rows, conditions, records = self._read[split]
-            labels, names = _classes(dataset, records, config.label_column, needs_labels)
-        return Source(NAME, f"given:{rows.identity()}", split, rows, labels, names, condition_rows=conditions)
-
-
-def _spool(dataset: Any, config: DataConfig) -> _Spooled:
+def _spool(dataset: Any, config: DataConfig) -> tuple[Rows, Rows, list[Record]]:
+    """Read a dataset once, and return its pictures, its conditions and each example's other values."""
     spool = _Spool(cache_root(config.cache_dir))
     rows: tuple[list[Row], list[Row]] = [], []
     records = []
@@ -201,19 +172,13 @@ def _spool(dataset: Any, config: DataConfig) -> _Spooled:
         except (ValueError, FileNotFoundError) as error:
             raise InputError(f"cannot read item {number} of the dataset: {error}") from error
         records.append(record)
-    targets, conditions = (_SpooledRows(side, spool.digest.hexdigest()) for side in rows)
-    return _Spooled(targets, conditions or None, records)
+    targets, conditions = (Rows.of(side, spool.digest.hexdigest()) for side in rows)
+    return targets, conditions, records
 
 
-def _classes(
-    dataset: Any, records: list[dict[str, Any]], asked: str | None, needed: bool
-) -> tuple[np.ndarray, list[str]]:
-    """Numbers get the names of a `ClassLabel` feature, or of a `classes` attribute as in torchvision."""
-    features = getattr(dataset, "features", None) if type(dataset).__module__.startswith("datasets.") else None
-    named = {name: kind.names for name, kind in (features or {}).items() if isinstance(kind, datasets.ClassLabel)}
-    column = asked or (next(iter(named)) if len(named) == 1 else None)
+def _classes(records: list[Record], column: str | None, names: list[Any], needed: bool) -> tuple[np.ndarray, list[str]]:
+    """Return the labels and the class names. Labels that are all positions in `names` get those names."""
     labels = (pick_labels(records, column, needed) if any(records) else None) or [None] * len(records)
-    names = named.get(column) or getattr(dataset, "classes", None) or []
     positions = [str(position) for position in range(len(names))]
     if names and {*labels} <= {*positions, "-1", None}:
         return number_labels(labels, positions), [str(as_label(name)) for name in names]

@@ -1,4 +1,4 @@
-"""The picture that each target is paired with, from a folder of such pictures."""
+"""Pairs each target with its condition: the picture of the same name in another folder."""
 
 import posixpath
 from collections.abc import Sequence
@@ -7,14 +7,12 @@ from pathlib import Path
 from ..errors import InputError, flag
 from ..runtime.names import same_spelling
 from ..runtime.storage import cache_root
-from .files import Item, find_pictures
-from .folders import list_folder
+from .files import Item, find_pictures, list_folder
 from .report import some
-from .rows import FileRows
 
 
 def _key(item: Item) -> str:
-    """The relative name, whatever its suffix."""
+    """Return a picture's relative name without its suffix."""
     return same_spelling(posixpath.splitext(item.name)[0])
 
 
@@ -33,12 +31,11 @@ class ConditionFolder:
             if (other := self.by_key.setdefault(_key(item), item)) is not item:
                 raise InputError(f"{other.name} and {item.name} in {folder} differ only in their suffix; keep one")
 
-    def partners(self, targets: Sequence[Item]) -> FileRows:
-        """In the order of `targets`."""
+    def partners(self, targets: Sequence[Item]) -> list[Item]:
+        """Find each target's condition."""
         if alone := [target.name for target in targets if _key(target) not in self.by_key]:
             raise InputError(f"{len(alone):,} pictures have no partner in {flag('condition_dir')}: {some(alone)}")
-        found = [self.by_key[_key(target)] for target in targets]
-        return FileRows([item.row for item in found], [item.path for item in found])
+        return [self.by_key[_key(target)] for target in targets]
 
     def notes(self, targets: Sequence[Item]) -> list[str]:
         used = set(map(_key, targets))
@@ -47,7 +44,7 @@ class ConditionFolder:
 
 
 def condition_files(location: str | Path) -> dict[str, str]:
-    """The paths of one picture, or of those in a folder, by their relative names without the suffix."""
+    """List the paths of one picture, or of those in a folder, by their relative names without the suffix."""
     path = Path(location)
     if path.is_file():
         return {path.stem: str(path)}

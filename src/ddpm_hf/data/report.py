@@ -1,4 +1,4 @@
-"""The data in a few lines, for `inspect` and the start of a run."""
+"""Describes the data in a few lines, for `inspect` and the start of a run."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from .rows import Source
 
 KINDS = {1: "grey", 3: "RGB", 4: "RGBA"}
 MAX_LISTED = 10
-SHEET_COLUMNS = 10
+GRID_COLUMNS = 10
 
 
 def class_counts(source: Source, pictures: Pictures) -> dict[str, int]:
@@ -44,14 +44,14 @@ def describe(source: Source, pictures: Pictures, every_class: bool = False) -> l
 
 
 def class_sheet(pictures: Pictures) -> tuple[np.ndarray, int | None]:
-    """Which pictures a grid shows, and in how many columns: a row for each class, or one picture if there are many."""
+    """Choose a grid's pictures and its columns: a row for each class, or one picture each if there are many."""
     order = np.argsort(pictures.labels, kind="stable")
     classes = np.split(order, np.unique(pictures.labels[order], return_index=True)[1][1:])
     if len(classes) == 1:
         return order[:GRID_PICTURES], None
     if len(classes) > GRID_PICTURES // 2:
         return np.array([members[0] for members in classes]), None
-    columns = min(SHEET_COLUMNS, max(map(len, classes)))
+    columns = min(GRID_COLUMNS, max(map(len, classes)))
     return np.concatenate(
         [np.pad(members[:columns], (0, max(0, columns - len(members))), constant_values=-1) for members in classes]
     ), columns

@@ -3,11 +3,11 @@
 import os
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -24,43 +24,31 @@ class Row(NamedTuple):
     page: Page | None = None
 
 
-class Rows(Protocol):
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[Row]: ...
-
-    def select(self, indices: np.ndarray) -> "Rows": ...
-
-    def files(self) -> Iterable[str]:
-        """Those that the rows are read from."""
-
-    def identity(self) -> str:
-        """Which rows of those files these are."""
-
-
 @dataclass(frozen=True)
-class FileRows:
-    rows: Sequence[Row]
-    paths: Sequence[str]  # of each row's file or archive
+class Rows:
+    """The rows at some indices of a list or a table."""
+
+    fetch: Callable[[list[int]], Iterator[Row]]
+    indices: np.ndarray
+    identity: str  # tells these rows from others in the same files
+    files: Callable[[], Iterable[str]]  # lists the files that they are read from
+
+    @classmethod
+    def of(cls, rows: list[Row], identity: str, files: Iterable[str] = ()) -> "Rows":
+        return cls(partial(map, rows.__getitem__), np.arange(len(rows)), identity, dict.fromkeys(files).keys)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.indices)
 
     def __iter__(self) -> Iterator[Row]:
-        return iter(self.rows)
+        return self.fetch(self.indices.tolist())
 
-    def select(self, indices: np.ndarray) -> "FileRows":
-        return FileRows([self.rows[index] for index in indices], [self.paths[index] for index in indices])
-
-    def files(self) -> Iterable[str]:
-        return dict.fromkeys(self.paths)
-
-    def identity(self) -> str:
-        return "\0".join(row.name for row in self.rows)
+    def select(self, picked: np.ndarray) -> "Rows":
+        return replace(self, indices=self.indices[picked])
 
 
 def stamp_files(paths: Iterable[str], more: str = "") -> str:
-    """Changes whenever one of the files is written or replaced, even if its size and date are kept."""
+    """Make a digest that changes whenever a file is written or replaced, even if its size and date are kept."""
     digest = xxhash.xxh3_128(os.fsencode(more))
     for path in paths:
         try:
@@ -72,7 +60,7 @@ def stamp_files(paths: Iterable[str], more: str = "") -> str:
 
 
 def evenly_spaced(total: int, count: int) -> np.ndarray:
-    """At most `count` different indices below `total`, from the first to the last."""
+    """Pick at most `count` different indices below `total`, from the first to the last."""
     return np.unique(np.linspace(0, total - 1, count).astype(int))
 
 
@@ -83,17 +71,19 @@ def number_labels(values: Iterable[str | None], names: list[str]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # for messages: a Hub id, or the last part of a path, which is never published
-    location: str
-    split: str
+    """The undecoded pictures of one split, with their classes. `open_source` fills in where they came from."""
+
     rows: Rows
     labels: np.ndarray  # indices into class_names; -1 for none
     class_names: list[str]
+    condition_rows: Rows | None = None  # each row's paired picture
+    name: str = ""  # for messages: a Hub id, or the last part of a path, which is never published
+    location: str = ""
+    split: str = ""
     hub_id: str | None = None
     open_held_out: "Callable[[], Source] | None" = None
     passed_over: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    condition_rows: Rows | None = None  # each row's paired picture
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -112,7 +102,7 @@ class Source:
 
     @cached_property
     def _sizes(self) -> list[tuple[int, int]]:
-        """From a sample of headers."""
+        """The sizes of a sample of the pictures, read from their headers."""
         sizes = []
         for row in self.spread(SURVEYED).rows:
             with suppress(*DECODER_ERRORS):  # decoding reports the damaged
@@ -127,22 +117,22 @@ class Source:
 
     @property
     def short_side(self) -> int | None:
-        """The median one."""
+        """The median of the pictures' shorter sides."""
         return statistics.median_low(map(min, self._sizes)) if self._sizes else None
 
     def spread(self, count: int) -> "Source":
-        """At most `count` rows, evenly spaced, because data is often sorted by class."""
+        """Keep at most `count` rows, evenly spaced, because data is often sorted by class."""
         return self._select(evenly_spaced(len(self), count), f"spread {count}")
 
     def head(self, count: int) -> "Source":
-        """The first `count` rows, unless the data is sorted by class and they would not stand for it."""
+        """Keep the first `count` rows, unless the data is sorted by class and they would not stand for it."""
         if count >= len(self):
             return self
         is_sorted = self.labels[0] != self.labels[-1] and (np.diff(self.labels) >= 0).all()
         return self.spread(count) if is_sorted else self._select(np.arange(count), f"head {count}")
 
     def with_classes(self, names: list[str]) -> "Source":
-        """With its labels counted among another split's classes."""
+        """Renumber the labels by another split's class names."""
         if names == self.class_names:
             return self
         return replace(self, labels=number_labels([*self.class_names, None], names)[self.labels], class_names=names)
@@ -157,5 +147,5 @@ class Source:
         return self.rows.files()
 
     def stamp(self) -> str:
-        """Changes whenever a file behind the rows does."""
-        return stamp_files(self.files(), self.rows.identity())
+        """Make a digest that changes whenever a file behind the rows does."""
+        return stamp_files(self.files(), self.rows.identity)

@@ -1,30 +1,44 @@
-"""Opening the data that a config names: a folder, a file or a Hub dataset, as a `Source`."""
+"""Opens the data that a config names (a folder, a file, a Hub dataset or data in memory) as a `Source`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import InputError, flag, speaks_in_flags
 from ..images.decoding import diagnose, sniff
+from ..runtime.locations import locate
 from ..runtime.storage import cache_root
 from .config import DataConfig
-from .files import Found, Item, find_pictures
-from .folders import METADATA_FILES, kind_of_file, shared_depth
-from .labelling import label_items
+from .files import DATASET_SUFFIXES, Found, Listing, find_pictures, kind_of_file, list_folder, rows_of
+from .given import GivenData
+from .labels import label_items
 from .pairs import ConditionFolder
-from .places import Place, find_place
-from .rows import FileRows, Source, number_labels
-from .splits import Splits, choose_configuration, choose_splits, declared_splits, split_by_folder, split_by_name
-
-if TYPE_CHECKING:
-    from .given import GivenData
+from .rows import Source
+from .splits import choose_splits, read_card, shared_depth, split_by_folder, split_by_name
 
 SAVED_DATASET_FILES = {"dataset_dict.json", "state.json"}
 Openers = dict[str, Callable[[], Source]]  # by split
+
+
+@dataclass
+class _Dataset:
+    """A dataset whose splits are known, and not yet opened."""
+
+    name: str
+    location: str | None  # None for data in memory
+    splits: Openers
+    notes: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)  # grows as splits are opened
+    hub_id: str | None = None
+
+    def open(self, split: str, config: DataConfig) -> Source:
+        source = self.splits[split]()
+        location = f"{self.location or source.rows.identity}:{config.dataset_config_name}:{split}:{config.image_column}"
+        return replace(source, name=self.name, location=location, split=split, hub_id=self.hub_id)
 
 
 def open_source(
@@ -33,102 +47,121 @@ def open_source(
     prefer: Sequence[str] = ("train",),
     ignored: Sequence[str] = (),
     knows_classes: bool = False,
-    given: "GivenData | None" = None,
+    given: GivenData | None = None,
 ) -> Source:
-    """`prefer` lists the splits to look for when the config names none; `ignored` names files in a folder.
+    """Open one split of the data that the config names, or of `given`.
 
+    `prefer` lists the splits to look for when the config names none; `ignored` names files in a folder.
     With `knows_classes` the labels are used if there are any, so a choice among columns is not left open.
-    `given` takes the place of a location in the config.
     """
-    wants_labels = need_labels or knows_classes
-    is_named = config.train_data_dir is not None or config.dataset_name is not None
-    locations = f"{flag('train_data_dir')} or {flag('dataset_name')}"
-    if given and is_named:
-        raise InputError(f"the pictures are given twice: as dataset, and by {locations}")
-    if not given and not is_named:
-        raise InputError(f"name the pictures with {locations}" + ("" if speaks_in_flags() else ", or pass dataset"))
-    opener, openers = None, Openers()
-    if given:
-        openers = {split: partial(given.open, split, config, wants_labels) for split in given.splits}
-    else:
-        opener = _Opener(find_place(config), config, wants_labels)
-        openers = opener.splits(ignored)
-    split, held_out = choose_splits(list(openers), config.split, prefer)
-    source = openers[split]()
+    data = _find_dataset(config, given, need_labels or knows_classes, ignored)
+    split, held_out = choose_splits(list(data.splits), config.split, prefer)
+    source = data.open(split, config)
     if not len(source):
         raise InputError(f"the split {split} of {source.name} is empty")
     if config.condition_dir and not source.conditions:
         raise InputError(f"{flag('condition_dir')} pairs files by name; for a table, use {flag('condition_column')}")
     if config.condition_column and not source.conditions:
         raise InputError(f"{flag('condition_column')} needs a table; for files, use {flag('condition_dir')}")
-    if need_labels and not source.class_names:
+    if need_labels and source.labels.max() < 0:
         raise InputError(f"{source.name} has no classes: they come from a label column or one folder for each")
-    notes = [f"the data has the splits {', '.join(openers)}; reading {split}"] * (len(openers) > 1)
+    notes = [f"the data has the splits {', '.join(data.splits)}; reading {split}"] * (len(data.splits) > 1)
     return replace(
         source,
-        open_held_out=(lambda: openers[held_out]().with_classes(source.class_names)) if held_out else None,
-        passed_over=opener.passed_over if opener else [],
-        notes=notes + (opener.notes if opener else []) + source.notes,
+        open_held_out=(lambda: data.open(held_out, config).with_classes(source.class_names)) if held_out else None,
+        passed_over=data.passed_over,
+        notes=notes + data.notes + source.notes,
     )
 
 
-def given_data(dataset: Any) -> "GivenData | None":
-    """A caller's `dataset` argument, for `open_source`. `datasets` is imported only if there is one."""
-    if dataset is None:
-        return None
-    from .given import GivenData
-
-    return GivenData(dataset)
+def given_data(dataset: Any) -> GivenData | None:
+    """Wrap a caller's `dataset` argument for `open_source`."""
+    return None if dataset is None else GivenData(dataset)
 
 
-class _Opener:
-    def __init__(self, place: Place, config: DataConfig, needs_labels: bool) -> None:
-        self.place, self.config, self.needs_labels = place, config, needs_labels
-        self.cache = cache_root(config.cache_dir)
-        self.passed_over = list(place.listing.passed_over)
+def _find_dataset(config: DataConfig, given: GivenData | None, needs_labels: bool, ignored: Sequence[str]) -> _Dataset:
+    name = config.train_data_dir if config.dataset_name is None else config.dataset_name
+    flags = f"{flag('train_data_dir')} or {flag('dataset_name')}"
+    if given:
+        if name is not None:
+            raise InputError(f"the pictures are given twice: as dataset, and by {flags}")
+        splits: Openers = {split: partial(given.open, split, config, needs_labels) for split in given.splits}
+        return _Dataset("the given dataset", None, splits)
+    if name is None:
+        raise InputError(f"name the pictures with {flags}" + ("" if speaks_in_flags() else ", or pass dataset"))
+    path = Path(name)
+    if path.is_file():
+        if not path.name.lower().endswith(DATASET_SUFFIXES):
+            raise InputError(
+                f"{name} is not a dataset file ({', '.join(DATASET_SUFFIXES)}); for pictures name a folder"
+            )
+        root, listing = path.absolute().parent.resolve(), Listing([path.name])
+        return _Folder(root, listing, str(root / path.name), config, needs_labels).dataset(ignored)
+    if path.exists() or config.dataset_name is None:
+        return _Folder(path.resolve(), list_folder(path), str(path.resolve()), config, needs_labels).dataset(ignored)
+    if kind_of_file(path.name) != "other":
+        raise InputError(f"the dataset {name} does not exist")
+    return _hub_dataset(locate(name, "dataset")[0], config, needs_labels)
+
+
+def _hub_dataset(name: str, config: DataConfig, needs_labels: bool) -> _Dataset:
+    from .hub import HubDataset  # `datasets` is slow to import, and folders of pictures do without it
+    from .tables import read_table
+
+    def open_split(split: str) -> Source:
+        return read_table(hub.load(split), config, needs_labels)
+
+    hub = HubDataset(name, config)
+    if hub.snapshot:
+        data = _Folder(hub.snapshot, list_folder(hub.snapshot), name, config, needs_labels).dataset()
+        return replace(data, name=name, notes=hub.notes + data.notes, hub_id=name)
+    return _Dataset(name, name, {split: partial(open_split, split) for split in hub.splits}, hub.notes, hub_id=name)
+
+
+class _Folder:
+    """Decides which of a folder's files are the data, and which split each belongs to."""
+
+    def __init__(self, root: Path, listing: Listing, location: str, config: DataConfig, needs_labels: bool) -> None:
+        self.root, self.listing, self.location = root, listing, location
+        self.config, self.needs_labels, self.cache = config, needs_labels, cache_root(config.cache_dir)
+        self.passed_over = list(listing.passed_over)
         self.notes: list[str] = []
 
-    def splits(self, ignored: Sequence[str]) -> Openers:
-        names, card = [name for name in self.place.listing.files if name not in ignored], self.place.card()
-        configuration = choose_configuration(card, self.config.dataset_config_name)
-        if SAVED_DATASET_FILES.intersection(names) and any(name.endswith(".arrow") for name in names):
-            from .tables import load_saved
+    def dataset(self, ignored: Sequence[str] = ()) -> _Dataset:
+        splits = self._splits([name for name in self.listing.files if name not in ignored])
+        return _Dataset(Path(self.location).name, self.location, splits, self.notes, self.passed_over)
 
-            saved = load_saved(self.place.fetch(names))
-            return {split: partial(self._of_table, split, table, [], {}) for split, table in saved.items()}
-        # Metadata also counts where a configuration's patterns do not name it.
-        metadata = {name for name in names if name.endswith(METADATA_FILES) and kind_of_file(name) == "metadata"}
-        declared = None
-        if configuration:
-            names, declared = declared_splits(configuration, names)
-        kinds = self._by_kind(names)
-        metadata.update(kinds["metadata"])
+    def _splits(self, names: list[str]) -> Openers:
+        card = read_card(self.root, names, self.config.dataset_config_name)
+        if SAVED_DATASET_FILES.intersection(names) and any(name.endswith(".arrow") for name in names):
+            from .tables import load_saved, read_table
+
+            saved = load_saved(self.root).items()
+            return {split: partial(read_table, table, self.config, self.needs_labels) for split, table in saved}
+        kinds = self._by_kind(card.files)
         if kinds["table"]:
-            files = declared or split_by_name(kinds["table"])
-            class_names = _declared_classes(card, configuration)
-            return {split: partial(self._of_tables, split, names, class_names) for split, names in files.items()}
-        names = sorted(kinds["picture"] + kinds["container"])
-        if not names:
+            splits = card.splits or split_by_name(kinds["table"])
+            return {split: partial(self._open_tables, files, card.class_names) for split, files in splits.items()}
+        # Metadata also counts where a configuration's patterns do not name it.
+        metadata = sorted({*kinds["metadata"], *(name for name in names if kind_of_file(name) == "metadata")})
+        if not (names := sorted(kinds["picture"] + kinds["container"])):
             raise self._no_pictures()
-        if declared is None and not kinds["picture"]:
-            declared = split_by_name(names)
-        elif declared is None and self.place.hub_id:
-            declared = split_by_folder(names, shared_depth(names))
-        if declared and (len(declared) > 1 or "train" not in declared):
-            return {split: partial(self._of_files, split, files, metadata) for split, files in declared.items()}
-        return self._by_folder(names, metadata, is_packed=not kinds["picture"])
+        splits = card.splits or ({"train": names} if kinds["picture"] else split_by_name(names))
+        if list(splits) != ["train"]:
+            return {split: partial(self._open_files, files, metadata) for split, files in splits.items()}
+        found = self._find(names, metadata)
+        inner = [item.name for item in found.items]
+        splits = split_by_folder(inner, 0 if kinds["picture"] else shared_depth(inner))
+        depth = shared_depth(splits["train"])  # for all splits, since a small one may hold a single class
+        return {split: partial(self._open_items, found, set(files), depth) for split, files in splits.items()}
 
     def _by_kind(self, names: list[str]) -> dict[str, list[str]]:
-        """A stray table or archive among pictures is not the data, nor are our samples beside other data."""
+        """Group files by kind, leaving out stray tables and archives, and our samples beside other data."""
         kinds = defaultdict(list)
         for name in names:
-            kinds[kind_of_file(name)].append(name)
-        if not self.place.hub_id:
-            root = self.place.fetch([])
-            sniffed = {name for name in kinds["other"] if sniff(str(root / name))}
-            kinds["picture"] += sniffed
-            kinds["other"] = [name for name in kinds["other"] if name not in sniffed]
-        samples = self.place.listing.samples
+            kind = kind_of_file(name)
+            kinds["picture" if kind == "other" and sniff(str(self.root / name)) else kind].append(name)
+        samples = self.listing.samples
         if samples and any(kinds[kind] for kind in ("picture", "table", "container")):
             self.notes.append(f"{len(samples):,} files that ddpm-hf wrote are left out, such as {samples[0]}")
         else:
@@ -138,9 +171,7 @@ class _Opener:
         if tables >= max(1, pictures):
             unread = kinds.pop("picture") + kinds.pop("container")
         else:
-            unread = kinds.pop("table") + (
-                kinds.pop("container") if containers < pictures and not self.place.hub_id else []
-            )
+            unread = kinds.pop("table") + (kinds.pop("container") if containers < pictures else [])
         if unread:
             self.notes.append(
                 f"{len(unread):,} other data files are not read, such as {unread[0]}; name them on their own"
@@ -150,81 +181,41 @@ class _Opener:
 
     def _no_pictures(self) -> InputError:
         others = f" among its {len(self.passed_over):,} files" if self.passed_over else ""
-        for name in [] if self.place.hub_id else self.passed_over[:100]:
-            path = self.place.fetch([]) / name
+        for name in self.passed_over[:100]:
             with suppress(OSError):
-                if path.stat().st_size and (why := diagnose(path)):
+                if (self.root / name).stat().st_size and (why := diagnose(self.root / name)):
                     others += f". {name}: {why}"
                     break
-        return InputError(f"{self.place.hub_id or self.place.location} holds no pictures{others}")
+        return InputError(f"{self.location} holds no pictures{others}")
 
-    def _find(self, names: list[str], metadata: set[str]) -> Found:
-        above = [name for name in sorted(metadata) if any(file.startswith(name.rpartition("/")[0]) for file in names)]
-        names = names + [name for name in above if name not in names]
-        found = find_pictures(self.place.fetch(names), names, self.cache) if names else Found()
+    def _find(self, names: list[str], metadata: list[str]) -> Found:
+        above = [name for name in metadata if any(file.startswith(name.rpartition("/")[0]) for file in names)]
+        found = find_pictures(self.root, names + [name for name in above if name not in names], self.cache)
         self.passed_over += found.passed_over
         if not found.items:
             raise self._no_pictures()
         return found
 
-    def _by_folder(self, names: list[str], metadata: set[str], is_packed: bool) -> Openers:
+    def _open_files(self, names: list[str], metadata: list[str]) -> Source:
         found = self._find(names, metadata)
         inner = [item.name for item in found.items]
-        splits: Splits = split_by_folder(inner, shared_depth(inner) if is_packed else 0)
-        members = {split: set(files) for split, files in splits.items()}
-        depth = shared_depth(splits["train"])  # for all splits, since a small one may hold a single class
-        return {
-            split: partial(self._of_items, split, [item for item in found.items if item.name in files], found, depth)
-            for split, files in members.items()
-        }
+        return self._open_items(found, set(inner), shared_depth(inner))
 
-    def _of_files(self, split: str, names: list[str], metadata: set[str]) -> Source:
-        found = self._find(names, metadata)
-        return self._of_items(split, found.items, found, shared_depth([item.name for item in found.items]))
-
-    def _of_items(self, split: str, items: list[Item], found: Found, depth: int) -> Source:
+    def _open_items(self, found: Found, names: set[str], depth: int) -> Source:
         notes: list[str] = []
-        items, labels, names = label_items(items, found, depth, self.config, self.needs_labels, notes)
-        rows = FileRows([item.row for item in items], [item.path for item in items])
+        items = [item for item in found.items if item.name in names]
+        items, labels, class_names = label_items(items, found, depth, self.config, self.needs_labels, notes)
         conditions = None
         if self.config.condition_dir:
             folder = ConditionFolder(self.config.condition_dir, self.cache)
-            conditions = folder.partners(items)
+            conditions = rows_of(folder.partners(items))
             notes += folder.notes(found.items)
-        source = self._source(split, rows, number_labels(labels, names), names)
-        return replace(source, notes=notes, condition_rows=conditions)
+        return Source(rows_of(items), labels, class_names, conditions, notes=notes)
 
-    def _of_tables(self, split: str, names: list[str], class_names: dict[str, list[str]]) -> Source:
-        from .tables import load_files
+    def _open_tables(self, names: list[str], class_names: dict[str, list[str]]) -> Source:
+        from .tables import load_files, read_table
 
-        names = [name for name in names if kind_of_file(name) == "table"]
-        if not names:
-            raise InputError(f"the split {split} of {self.place.name} has no files")
-        root: Path = self.place.fetch(names)
-        paths = [str(root / name) for name in names]
-        return self._of_table(split, load_files(paths, self.cache), paths, class_names)
-
-    def _of_table(self, split: str, table: Any, paths: list[str], class_names: dict[str, list[str]]) -> Source:
-        from .tables import condition_rows, read_table
-
-        source = self._source(split, *read_table(table, paths, self.config, self.needs_labels, class_names))
-        return replace(source, condition_rows=condition_rows(table, paths, self.config))
-
-    def _source(self, split: str, rows: Any, labels: Any, class_names: list[str]) -> Source:
-        place, config = self.place, self.config
-        location = f"{place.location}:{config.dataset_config_name}:{split}:{config.image_column}"
-        return Source(place.name, location, split, rows, labels, class_names, place.hub_id)
-
-
-def _declared_classes(card: dict[str, Any], configuration: dict[str, Any] | None) -> dict[str, list[str]]:
-    """The names that a dataset's card gives to the numbers in its label columns."""
-    infos, wanted = card.get("dataset_info") or [], (configuration or {}).get("config_name", "default")
-    declared = {}
-    with suppress(AttributeError, KeyError, TypeError, ValueError):
-        for info in infos if isinstance(infos, list) else [infos]:
-            for feature in info["features"] if info.get("config_name", wanted) == wanted else []:
-                if isinstance(kind := feature.get("dtype"), dict) and "class_label" in kind:
-                    names = kind["class_label"]["names"]
-                    ordered = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names
-                    declared[feature["name"]] = [str(name) for name in ordered]
-    return declared
+        paths = [str(self.root / name) for name in names if kind_of_file(name) == "table"]
+        if not paths:
+            raise InputError(f"the card of {self.location} declares a split that has no tables")
+        return read_table(load_files(paths, self.cache), self.config, self.needs_labels, paths, class_names)

@@ -1,11 +1,15 @@
-"""Which files belong to which split. Names make splits only when every file has one, so none can drop out."""
+"""Assigns local files to splits. Names make splits only when every file has one, so none can drop out."""
 
+import glob
+import os
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from typing import Any
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..errors import InputError, flag
+from .archives import reading
 
 TRAIN_SPLITS = ("train", "training")
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test", "testing")
@@ -22,8 +26,13 @@ def _grouped(names: Sequence[str], splits: Sequence[str]) -> Splits:
     return groups
 
 
+def shared_depth(names: Sequence[str]) -> int:
+    """Count the leading folders that all the names share."""
+    return os.path.commonprefix([min(names), max(names)]).count("/")
+
+
 def split_by_folder(names: Sequence[str], depth: int = 0) -> Splits:
-    """Only `train` beside `test` or `val`, with nothing else at that depth, is plainly a set of splits."""
+    """Split by the folders at `depth`, if they are `train` beside `test` or `val` and nothing else."""
     folders = [name.split("/", depth + 1)[depth].lower() for name in names]
     found = set(folders)
     is_plain = found <= SPLIT_NAMES and len(found) > 1 and len(found.intersection(TRAIN_SPLITS)) == 1
@@ -35,7 +44,7 @@ def split_words(name: str) -> frozenset[str]:
 
 
 def split_by_name(names: Sequence[str]) -> Splits:
-    """For tables, archives and arrays, such as `mnist_train.parquet` or `data/test-00000-of-00001.parquet`."""
+    """Split tables, archives and arrays by names such as `mnist_train.zip` or `test-00000-of-00001.parquet`."""
     shards = [_SHARD.fullmatch(name) for name in names]
     if all(shards) and any(shard and shard[1] in SPLIT_NAMES for shard in shards):
         return _grouped(names, [shard[1] for shard in shards if shard])
@@ -48,7 +57,7 @@ def split_by_name(names: Sequence[str]) -> Splits:
 
 
 def choose_splits(names: Sequence[str], asked: str | None, prefer: Sequence[str]) -> tuple[str, str | None]:
-    """The split to read, and the one to measure held-out loss on."""
+    """Choose the split to read, and the one to measure held-out loss on."""
     split = asked or next((name for name in prefer if name in names), names[0] if len(names) == 1 else None)
     if split not in names:
         problem = f"there is no split {asked!r}" if asked else "there is no train split"
@@ -56,34 +65,50 @@ def choose_splits(names: Sequence[str], asked: str | None, prefer: Sequence[str]
     return str(split), next((name for name in HELD_OUT_SPLITS if name in names and name != split), None)
 
 
-def choose_configuration(card: dict[str, Any], asked: str | None) -> dict[str, Any] | None:
-    """One of the `configs` that a dataset's card declares."""
-    configs = {str(config.get("config_name")): config for config in card.get("configs") or []}
-    defaults = [
-        name for name, config in configs.items() if config.get("default") or name == "default" or len(configs) == 1
-    ]
-    if asked in configs or (asked is None and defaults):
-        return configs[asked or defaults[0]]
-    if configs:
-        raise InputError(f"choose one of {', '.join(configs)} with {flag('dataset_config_name')}")
-    if asked not in (None, "default"):
-        raise InputError(f"{flag('dataset_config_name')} has no effect: this data declares no configurations")
-    return None
+class Card(NamedTuple):
+    """What a folder's README declares for one configuration."""
+
+    files: list[str]
+    splits: Splits | None
+    class_names: dict[str, list[str]]  # by column
 
 
-def declared_splits(configuration: dict[str, Any], names: Sequence[str]) -> tuple[list[str], Splits | None]:
-    """A configuration's files, and its splits if it names them."""
-    folder = f"{configuration['data_dir'].strip('/')}/" if configuration.get("data_dir") else ""
+def read_card(root: Path, names: list[str], asked: str | None) -> Card:
+    """Read the dataset card among a folder's `names`. Without one, all of the files are data."""
+    text = (root / "README.md").read_text("utf-8-sig", "replace") if "README.md" in names else ""
+    if not re.match(r"(?s)\s*---.*\b(configs|dataset_info)\W{1,2}\s.*---", text):
+        if asked not in (None, "default"):
+            raise InputError(f"{flag('dataset_config_name')} has no effect: this data declares no configurations")
+        return Card(names, None, {})
+    from datasets import ClassLabel
+    from datasets.info import DatasetInfosDict
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard
 
-    def matching(patterns: str | list[str]) -> list[str]:
-        listed = [
-            folder + pattern.removeprefix("./") for pattern in ([patterns] if isinstance(patterns, str) else patterns)
-        ]
-        listed += [pattern.replace("**/", "") for pattern in listed]  # which stands for no folder too
-        return [name for name in names if any(fnmatchcase(name, pattern) for pattern in listed)]
+    with reading(str(root / "README.md")):
+        card = DatasetCard(text).data
+        configs = MetadataConfigs.from_dataset_card_data(card) or MetadataConfigs(default={})
+        if (name := asked or configs.get_default_config_name()) not in configs:
+            raise InputError(f"choose one of {', '.join(configs)} with {flag('dataset_config_name')}")
+        infos = DatasetInfosDict.from_dataset_card_data(card)
+        features = getattr(infos.get(name) or infos.get("default"), "features", None) or {}
+        class_names = {column: kind.names for column, kind in features.items() if isinstance(kind, ClassLabel)}
+        return Card(*_declared_files(root, names, configs[name]), class_names)
 
-    files = configuration.get("data_files") or "*"
-    if isinstance(files, str) or isinstance(files[0], str):
-        return matching(files), None
-    splits = {str(entry["split"]): matching(entry["path"]) for entry in files}
-    return sorted({name for found in splits.values() for name in found}), splits
+
+def _declared_files(root: Path, names: list[str], configuration: dict[str, Any]) -> tuple[list[str], Splits | None]:
+    """Match a configuration's patterns as `datasets` does. Return its files, and its splits if it names them."""
+    from datasets.data_files import resolve_pattern, sanitize_patterns
+
+    if not configuration.keys() & {"data_files", "data_dir"}:
+        return names, None
+    declared, splits = configuration.get("data_files") or "**", {}
+    base = glob.escape((root / configuration.get("data_dir", "").strip("/")).as_posix())
+    for split, patterns in sanitize_patterns(declared).items():
+        matched = set[Path]()
+        for pattern in patterns:
+            # As in `datasets`, only a pattern with wildcards may match nothing.
+            with suppress(FileNotFoundError) if glob.has_magic(pattern) else nullcontext():
+                matched.update(map(Path, resolve_pattern(f"{base}/{pattern.removeprefix('./')}", base)))
+        splits[split] = [name for name in names if root / name in matched]
+    return sorted(set().union(*splits.values())), splits if isinstance(declared[0], dict) else None
