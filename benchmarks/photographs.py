@@ -16,9 +16,9 @@ from judging import Judge, read, save_grid
 from measuring import colour_spread, print_header, run_python, table
 
 from ddpm_hf import load_pipeline
+from ddpm_hf.config.options import SamplingOptions
 from ddpm_hf.pipeline.guidance import usual_scale
 from ddpm_hf.pipeline.series import Series
-from ddpm_hf.runtime.options import SamplingOptions
 
 REAL_PICTURES = 600
 FIRST_NUMBER = 1000  # past the samples that the run's own checks drew

@@ -14,6 +14,7 @@ import torch
 from measuring import ALONE, DEVICE, colour_spread, print_header, run_python, table
 
 from ddpm_hf import DataConfig, create_unet, load_pipeline
+from ddpm_hf.config.options import SamplingOptions
 from ddpm_hf.data.cache import choose_size, prepare
 from ddpm_hf.data.sources import open_source
 from ddpm_hf.evaluation.features import dinov2
@@ -23,7 +24,6 @@ from ddpm_hf.images import grid, to_pil
 from ddpm_hf.pipeline.series import Series
 from ddpm_hf.runs import plots
 from ddpm_hf.runtime.devices import compute_dtype
-from ddpm_hf.runtime.options import SamplingOptions
 
 HERE = Path(__file__).parent
 LAUNCH = ("-m", "accelerate.commands.launch", "--num_processes", 1)

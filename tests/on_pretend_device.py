@@ -12,9 +12,8 @@ from support import make_pipeline, quick_config, relative_error, seeded, whole_s
 from ddpm_hf import DistillConfig, EvaluationConfig, InputError, create_unet, distill, evaluate, load_pipeline, train
 from ddpm_hf.evaluation import guard
 from ddpm_hf.models import augmentation
+from ddpm_hf.training import copy_guard, denoising, distillation
 from ddpm_hf.training.step import Stepper
-from ddpm_hf.training.tasks.denoising import copy_guard, validation
-from ddpm_hf.training.tasks.distillation import task as distillation
 
 DEVICE = "pretend:0"
 LATEST = {"resume_from_checkpoint": "latest"}
@@ -34,11 +33,11 @@ def on_the_device(monkeypatch):
     monkeypatch.setattr(Stepper, "step", watched)
     monkeypatch.setattr(distillation.DistillationTask, "_solve", lambda *given: (solve(*given), waits.clear())[0])
     monkeypatch.setattr(augmentation, "FIRST_EPOCH", 0.1)
-    monkeypatch.setattr(validation, "DRAWS", 4)
+    monkeypatch.setattr(denoising, "DRAWS", 4)
     monkeypatch.setattr(guard, "SAMPLING_STEPS", 1)
     monkeypatch.setattr(guard, "LEAST_SAMPLES", 2)
     monkeypatch.setattr(copy_guard, "LEAST_SAMPLES", 2)
-    monkeypatch.setattr("ddpm_hf.training.tasks.denoising.batches.MAX_PEERS", 4)
+    monkeypatch.setattr("ddpm_hf.training.denoising.MAX_REFERENCES", 4)
     monkeypatch.setattr(memory, "cap", float("inf"))
     with pretend_device.pretending():
         yield

@@ -25,18 +25,17 @@ from support import (
 from ddpm_hf import DataConfig, EvaluationConfig, InputError, evaluate, load_pipeline, push, train
 from ddpm_hf.data.sources import given_data, open_source
 from ddpm_hf.data.training_set import load_training_set
-from ddpm_hf.evaluation.copies import CopyDetector, Copying
+from ddpm_hf.evaluation.copies import CopyDetector
 from ddpm_hf.evaluation.guard import CopyCheck
 from ddpm_hf.hub.grids import SampleGrid
 from ddpm_hf.images import from_pixels, to_pil
 from ddpm_hf.models import augmentation
-from ddpm_hf.models.notes import write_note
+from ddpm_hf.models.info import Verdict, update_info
 from ddpm_hf.models.pairing import Pairing
 from ddpm_hf.pipeline.series import Series
-from ddpm_hf.training import recipes
+from ddpm_hf.training import copy_guard, recipes
+from ddpm_hf.training.denoising import DenoisingTask
 from ddpm_hf.training.step import Stepper
-from ddpm_hf.training.tasks.denoising import copy_guard
-from ddpm_hf.training.tasks.denoising.task import DenoisingTask
 
 LATEST = {"resume_from_checkpoint": "latest"}
 
@@ -158,7 +157,7 @@ class TestCheck:
     def test_one_class_among_hundreds_is_caught(self, copied, monkeypatch):
         data, new = textured(30, 0, (16, 16)), textured(1000, 1, (16, 16))
         pipe = make_pipeline([f"class {row}" for row in range(300)])
-        write_note(pipe.unet, "no_class_trained", True)
+        update_info(pipe.unet, no_class_trained=True)
         copying = self.check(monkeypatch, pipe, lambda at, label, _: data[0] if label == copied else new[at], data)
         assert copying.is_copying == (copied != "none")
 
@@ -173,7 +172,7 @@ class TestCheck:
     def test_a_paired_model_may_follow_its_condition(self, kind, count, pipe, monkeypatch):
         data = textured(count, 0)
         data = (data + data.flip(2, 3)) / 2  # so that a turned condition is still a training one
-        Pairing("downscale2", 3, True).record(pipe.unet)
+        update_info(pipe.unet, pairing=Pairing("downscale2", 3, True))
 
         def draw(number, label, conditions):
             condition = conditions[number % len(conditions)]
@@ -262,7 +261,7 @@ class TestGuard:
         monkeypatch.setattr(Stepper, "step", lambda self, *at: steps.append(at[0]) or step(self, *at))
 
         def measure(self, pipeline, count):
-            return Copying(0.5 * (steps[-1] >= 4), 0.0, count, steps[-1] >= 4)
+            return Verdict(0.5 * (steps[-1] >= 4), 0.0, count, steps[-1] >= 4)
 
         monkeypatch.setattr(CopyCheck, "measure", measure)
 
@@ -303,7 +302,7 @@ class TestGuard:
 
         def measure(self, pipeline, count):
             shares.append(self.detector.judge(self.detector.ratios(jittered(data[:1] / 127.5 - 1))).share)
-            return Copying(0.0, 0.0, count, False)
+            return Verdict(0.0, 0.0, count, False)
 
         monkeypatch.setattr(CopyCheck, "measure", measure)
         train(quick_config(None, tmp_path, max_train_steps=1), data[[0] * 20 + [1, 2, 3]])
@@ -329,7 +328,7 @@ def test_the_default_length_follows_the_data(pictures, device, steps):
 def test_a_run_tells_how_it_is_going_in_plain_lines(tmp_path, capsys, monkeypatch):
     from support import quick_flags, write_pictures
 
-    monkeypatch.setattr("ddpm_hf.training.callbacks.progress.TIMED_SECONDS", 0.01)
+    monkeypatch.setattr("ddpm_hf.training.callbacks.TIMED_SECONDS", 0.01)
     monkeypatch.setattr("ddpm_hf.runtime.progress.LINE_SECONDS", 0.01)
     data = write_pictures(tmp_path / "data", 100)
     cli("train", *quick_flags(data, tmp_path / "a", max_train_steps=12, checkpointing_steps=6))

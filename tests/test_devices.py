@@ -53,7 +53,9 @@ def test_a_failed_compilation_falls_back_and_takes_none_of_the_runs_time(
         clock.now += 0.01
         return clock.now
 
-    monkeypatch.setattr("ddpm_hf.training.trainer.time", SimpleNamespace(perf_counter=perf_counter))
+    monkeypatch.setattr(
+        "ddpm_hf.training.trainer.time", SimpleNamespace(monotonic=lambda: 0, perf_counter=perf_counter)
+    )
     monkeypatch.setattr(torch, "compile", lambda network, dynamic: broken)
     assert train(quick_config(pictures, tmp_path, compile=True, max_train_minutes=1)).seconds < 1
     assert "Python.h" in caplog.text

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from dataclasses import replace
 
 import diffusers
 import numpy as np
@@ -12,11 +13,11 @@ from support import assert_identical, cli, make_pipeline, quick_config, randomis
 from ddpm_hf import DistillConfig, InputError, distill, load_pipeline, push, train
 from ddpm_hf.diffusion import Diffusion
 from ddpm_hf.models.guide import Guide
-from ddpm_hf.models.notes import write_note
+from ddpm_hf.models.info import update_training
 from ddpm_hf.samplers import Denoiser
-from ddpm_hf.training.tasks.distillation import student as students
-from ddpm_hf.training.tasks.distillation import task
-from ddpm_hf.training.tasks.distillation.matching import Matching
+from ddpm_hf.training import distillation
+from ddpm_hf.training import student as students
+from ddpm_hf.training.distillation import Matching
 
 LATEST = {"resume_from_checkpoint": "latest"}
 EXACT = {"output_type": "np", "precision": "fp32"}
@@ -24,8 +25,8 @@ EXACT = {"output_type": "np", "precision": "fp32"}
 
 @pytest.fixture(autouse=True)
 def small_pools(monkeypatch):
-    monkeypatch.setattr(task, "POOL_BATCHES", 2)
-    monkeypatch.setattr(task, "REUSES", 2)
+    monkeypatch.setattr(distillation, "POOL_BATCHES", 2)
+    monkeypatch.setattr(distillation, "REUSES", 2)
 
 
 def quick(teacher, folder, **options):
@@ -139,7 +140,7 @@ def test_the_card_keeps_the_teachers_name_licence_credit_and_copying(pictures, h
     ):
         assert kept in card
     teacher = load_pipeline(tmp_path / "teacher")
-    write_note(teacher.unet, "training", {"copies": {"share": 0.5, "is_copying": True}})
+    update_training(teacher.unet, copies=replace(teacher.info.history.copies, share=0.5, is_copying=True))
     teacher.save_pretrained(tmp_path / "copier")
     quick(tmp_path / "copier", tmp_path / "copy")
     with pytest.raises(InputError, match="allow_copies"):

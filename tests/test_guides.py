@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from support import WEIGHTS, assert_identical, cli, make_pipeline, quick_config, randomise, seeded, whole_state
 
 from ddpm_hf import DDPMPipeline, InputError, load_pipeline, push, train
-from ddpm_hf.evaluation.copies import Copying
 from ddpm_hf.evaluation.guard import CopyCheck
 from ddpm_hf.models.guide import Guide
+from ddpm_hf.models.info import Verdict
+from ddpm_hf.training import copy_guard, guides
 from ddpm_hf.training.step import Stepper
-from ddpm_hf.training.tasks.denoising import copy_guard, guides
 
 GUIDE = "guide/diffusion_pytorch_model.safetensors"
 LATEST = {"resume_from_checkpoint": "latest"}
@@ -130,7 +130,7 @@ def test_an_earlier_state_is_exported_with_the_guide_that_it_was_checked_with(pi
     def measure(self, pipeline, count):
         step, guide = steps[-1], pipeline.guide
         checked[step] = guide and guide.steps
-        return Copying(0.5 * (step >= 4), 0.0, count, step >= 4)
+        return Verdict(0.5 * (step >= 4), 0.0, count, step >= 4)
 
     monkeypatch.setattr(CopyCheck, "measure", measure)
     train(quick_config(pictures, tmp_path / "run", max_train_steps=5, checkpointing_steps=1))

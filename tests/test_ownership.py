@@ -18,7 +18,7 @@ from ddpm_hf.pipeline.series import Series
 from ddpm_hf.runs import checkpoints
 from ddpm_hf.runs.output_folder import OutputFolder
 from ddpm_hf.runs.run_folder import RunFolder
-from ddpm_hf.training.tasks.denoising import guides
+from ddpm_hf.training import guides
 
 LATEST = {"resume_from_checkpoint": "latest"}
 OVERWRITE = "--overwrite_output_dir"

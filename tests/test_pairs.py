@@ -13,7 +13,7 @@ from support import assert_identical, cli, quick_config, random_pixels, refusal,
 from ddpm_hf import DistillConfig, InputError, distill, load_pipeline, push, train
 from ddpm_hf.models import augmentation
 from ddpm_hf.models.pairing import Pairing
-from ddpm_hf.training.tasks.denoising.task import DenoisingTask
+from ddpm_hf.training.denoising import DenoisingTask
 
 LATEST = {"resume_from_checkpoint": "latest"}
 EXACT = {"output_type": "np", "precision": "fp32"}

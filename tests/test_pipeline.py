@@ -11,7 +11,7 @@ from support import ROOT, make_pipeline, python, quick_config, random_pixels, se
 from ddpm_hf import DDPMPipeline, DDPMScheduler, EvaluationConfig, InputError, evaluate, load_pipeline, train
 from ddpm_hf.errors import RunError
 from ddpm_hf.models.classes import label_rows
-from ddpm_hf.models.notes import write_note
+from ddpm_hf.models.info import update_info
 from ddpm_hf.samplers import Denoiser
 
 EXACT = {"output_type": "np", "precision": "fp32"}
@@ -274,7 +274,7 @@ class TestClassLabels:
         train(quick_config(pictures, tmp_path, class_conditional=True, label_dropout=0.0))
         pipe = load_pipeline(tmp_path)
         if not is_recorded:
-            write_note(pipe.unet, "no_class_trained", None)
+            update_info(pipe.unet, no_class_trained=None)
         with pytest.raises(InputError, match="label_dropout"):
             pipe(class_labels="cat", guidance_scale=2)
         with pytest.raises(InputError, match="needs class_labels"):

@@ -14,7 +14,6 @@ from support import WEIGHTS, at_step, cli, contents, make_pipeline, quick_config
 from ddpm_hf import InputError, load_pipeline, push, train
 from ddpm_hf.hub.card import SavedModel, render_card
 from ddpm_hf.hub.card_text import CardText
-from ddpm_hf.models.notes import write_note
 
 LATEST = {"resume_from_checkpoint": "latest"}
 QUICK_TUNE = ["--step_counts", 4, "--num_images", 8]
@@ -129,7 +128,8 @@ def test_a_model_that_drops_its_classes_keeps_its_function(pictures, tmp_path):
 def test_text_from_another_models_config_stays_text(hub, pipe, tmp_path):
     attack = "<script>|[a](b)\n# heading"
     keys = ("data", "dataset_id", "pictures", "recipe", "optimizer", "learning_rate", "loss", "steps", "batch_size")
-    write_note(pipe.unet, "training", dict.fromkeys((*keys, "seconds", "hardware", "precision", "credit"), attack))
+    training = dict.fromkeys((*keys, "seconds", "hardware", "precision", "credit"), attack)
+    pipe.unet.register_to_config(_ddpm_hf={"training": training})
     pipe.save_pretrained(tmp_path / "theirs")
     push(tmp_path / "theirs", "me/copy")
     assert not re.search(r"<script|\[a\]\(b\)|\n# heading", ModelCard(hub.files["me/copy"]["README.md"].decode()).text)

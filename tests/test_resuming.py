@@ -27,9 +27,9 @@ from ddpm_hf import InputError, load_pipeline, train
 from ddpm_hf.errors import RunError
 from ddpm_hf.runs import run_folder
 from ddpm_hf.runs.checkpoints import newest_whole
-from ddpm_hf.training.interrupts import Interrupted
+from ddpm_hf.runtime.exits import Interrupted
+from ddpm_hf.training.denoising import DenoisingTask
 from ddpm_hf.training.step import Stepper
-from ddpm_hf.training.tasks.denoising.task import DenoisingTask
 
 SCRIPT = ROOT / "examples/train.py"
 LATEST = {"resume_from_checkpoint": "latest"}

@@ -15,13 +15,12 @@ from diffusers import DiffusionPipeline
 from support import ROOT, assert_identical, at_step, cli, contents, quick_config, quick_flags, steps_of, whole_state
 
 from ddpm_hf import DDPMPipeline, InputError, TrainConfig, load_pipeline, train
+from ddpm_hf.config.resolving import stored_settings, with_checkpoint
 from ddpm_hf.runs.checkpoints import read_state
 from ddpm_hf.runs.log import LogFile
-from ddpm_hf.training.callbacks.export import Export
-from ddpm_hf.training.interrupts import Interrupted
-from ddpm_hf.training.settings import fill_in
-from ddpm_hf.training.tasks.denoising.settings import DenoisingSettings
-from ddpm_hf.training.tasks.denoising.task import DenoisingTask
+from ddpm_hf.runtime.exits import Interrupted
+from ddpm_hf.training.denoising import DenoisingTask
+from ddpm_hf.training.trainer import Trainer
 
 LATEST = {"resume_from_checkpoint": "latest"}
 
@@ -55,7 +54,7 @@ def test_every_flag_is_recorded_or_is_known_not_to_be():
         "ddpm_num_steps",
         "ddpm_beta_schedule",
     }
-    recorded = {spec.name for spec in fields(DenoisingSettings)}
+    recorded = stored_settings(TrainConfig()).keys()
     assert {spec.name for spec in fields(TrainConfig)} - recorded == places | actions | in_the_model | {"num_epochs"}
     assert all(spec.default is None for spec in fields(TrainConfig) if spec.name in recorded)
 
@@ -68,10 +67,10 @@ def test_other_processes_share_the_same_batch(before, now, batch, passes):
         "gradient_accumulation_steps": 1,
         "processes": before,
     }
-    config = fill_in(TrainConfig(train_data_dir="photos"), DenoisingSettings, earlier, now)
+    config = with_checkpoint(TrainConfig(train_data_dir="photos"), earlier, now)
     assert (config.train_batch_size, config.gradient_accumulation_steps) == (batch, passes)
     with pytest.raises(InputError, match="shared evenly"):
-        fill_in(TrainConfig(train_data_dir="photos"), DenoisingSettings, earlier, 3)
+        with_checkpoint(TrainConfig(train_data_dir="photos"), earlier, 3)
 
 
 def test_a_finished_run_says_so_and_changes_nothing(run, pictures):
@@ -86,7 +85,7 @@ def test_a_run_that_was_killed_before_its_export_makes_it_with_the_settings_that
     pictures, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(Export, "on_train_end", fail)
+        patch.setattr(Trainer, "export", fail)
         train(quick_config(pictures, tmp_path))
     assert not train(quick_config(pictures, tmp_path, learning_rate=0.5, **LATEST)).already_finished
     card = (tmp_path / "README.md").read_text()

@@ -12,8 +12,8 @@ from support import WEIGHTS, cli, make_pipeline, quick_config, quick_flags, refu
 from ddpm_hf import DDPMPipeline, InputError, create_unet, train
 from ddpm_hf.models.execution import Graph
 from ddpm_hf.training import muon, optimizers
-from ddpm_hf.training.schedules import EmaSchedule, RateSchedule
-from ddpm_hf.training.tasks.denoising.task import DenoisingTask
+from ddpm_hf.training.denoising import DenoisingTask
+from ddpm_hf.training.optimizers import EmaSchedule, RateSchedule
 
 
 def log_of(run):
@@ -275,6 +275,8 @@ def test_fp16_scales_the_loss_and_backs_off_when_it_overflows(pictures, tmp_path
 
 def test_timed_checkpoints_come_every_ten_minutes_and_three_are_kept(pictures, tmp_path, monkeypatch):
     ticks = itertools.count(step=250.0)  # each step takes 250 s
-    monkeypatch.setattr("ddpm_hf.training.trainer.time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr(
+        "ddpm_hf.training.trainer.time", types.SimpleNamespace(monotonic=lambda: 0, perf_counter=lambda: next(ticks))
+    )
     train(quick_config(pictures, tmp_path, max_train_steps=13, tune=False, save_images_epochs=100))
     assert {path.name for path in tmp_path.glob("checkpoint-*")} == {"checkpoint-9", "checkpoint-12", "checkpoint-13"}

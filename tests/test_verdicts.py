@@ -27,7 +27,7 @@ from support import (
 from ddpm_hf import DistillConfig, InputError, RunError, distill, load_pipeline, push, train
 from ddpm_hf.evaluation.guard import CopyCheck
 from ddpm_hf.models.guide import Guide
-from ddpm_hf.training.tasks.denoising import copy_guard, guides
+from ddpm_hf.training import copy_guard, guides
 
 LATEST = {"resume_from_checkpoint": "latest"}
 UNCHECKED = "not been checked.*train_data_dir.*dataset_name.*allow_copies"

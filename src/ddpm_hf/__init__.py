@@ -31,44 +31,42 @@ __all__ = [
 _HOMES = {
     "DDPMPipeline": "pipeline.pipeline",
     "DDPMScheduler": "scheduler",
-    "DataConfig": "data.config",
-    "EvaluationConfig": "evaluation.config",
+    "DataConfig": "config.data",
+    "EvaluationConfig": "config.sampling",
     "InputError": "errors",
-    "TrainConfig": "training.config",
+    "TrainConfig": "config.training",
     "create_unet": "unet",
-    "distill": "training.tasks.distillation.setup",
-    "DistillConfig": "training.config",
+    "distill": "training.distill",
+    "DistillConfig": "config.training",
     "evaluate": "evaluation.scores",
     "load_pipeline": "pipeline.loading",
     "push": "hub.upload",
-    "train": "training.tasks.denoising.setup",
+    "train": "training.train",
     "Conditioning": "models.conditioning",
     "RunError": "errors",
-    "SampleConfig": "pipeline.config",
-    "TrainCallback": "training.callbacks.base",
+    "SampleConfig": "config.sampling",
+    "TrainCallback": "training.callbacks",
     "TrainResult": "training.run",
-    "TrainState": "training.state",
+    "TrainState": "training.callbacks",
     "sample": "pipeline.folders",
 }
 
 if TYPE_CHECKING:
-    from .data.config import DataConfig
+    from .config.data import DataConfig
+    from .config.sampling import EvaluationConfig, SampleConfig
+    from .config.training import DistillConfig, TrainConfig
     from .errors import InputError, RunError
-    from .evaluation.config import EvaluationConfig
     from .evaluation.scores import evaluate
     from .hub.upload import push
     from .models.conditioning import Conditioning
-    from .pipeline.config import SampleConfig
     from .pipeline.folders import sample
     from .pipeline.loading import load_pipeline
     from .pipeline.pipeline import DDPMPipeline
     from .scheduler import DDPMScheduler
-    from .training.callbacks.base import TrainCallback
-    from .training.config import DistillConfig, TrainConfig
+    from .training.callbacks import TrainCallback, TrainState
+    from .training.distill import distill
     from .training.run import TrainResult
-    from .training.state import TrainState
-    from .training.tasks.denoising.setup import train
-    from .training.tasks.distillation.setup import distill
+    from .training.train import train
     from .unet import create_unet
 
 

@@ -53,25 +53,25 @@ def error_ratio(diffusion: Diffusion, t: Tensor, prediction_type: str) -> Tensor
 
 
 def stable_target(
-    diffusion: Diffusion, x0: Tensor, x_t: Tensor, noise: Tensor, t: Tensor, peers: Tensor, eligible: Tensor | None
+    diffusion: Diffusion, x0: Tensor, x_t: Tensor, noise: Tensor, t: Tensor, references: Tensor, eligible: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Replace (x_0, ε) by their mean given x_t over x_0 and independent `peers` (Xu et al. 2023).
+    """Replace (x_0, ε) by their mean given x_t over x_0 and independent `references` (Xu et al. 2023).
 
     The target's expectation is unchanged. At high noise, where many pictures explain x_t about equally well,
     most of its variance goes, so the network can learn overall colour without drowning the rest in noise.
-    `eligible` is (B, peers), for class-conditional training.
+    `eligible` is (B, references), for class-conditional training.
     """
-    own, noisy, peers = x0.flatten(1), x_t.flatten(1), peers.flatten(1)
+    own, noisy, references = x0.flatten(1), x_t.flatten(1), references.flatten(1)
     signal, spread = (per_picture(scale, own) for scale in diffusion.scales(t))
     # log q(x_t | picture), less what all pictures share.
-    agreement = torch.cat([torch.linalg.vecdot(noisy, own)[:, None], noisy @ peers.T], dim=1)
-    energy = torch.cat([own.square().sum(1, keepdim=True), peers.norm(dim=1).square().expand(len(own), -1)], dim=1)
+    agreement = torch.cat([torch.linalg.vecdot(noisy, own)[:, None], noisy @ references.T], dim=1)
+    energy = torch.cat([own.square().sum(1, keepdim=True), references.norm(dim=1).square().expand(len(own), -1)], dim=1)
     logits = signal * (agreement - signal * energy / 2) / spread**2
     if eligible is not None:
         logits[:, 1:].masked_fill_(~eligible, -math.inf)
     # Denormal weights would slow a CPU's product a hundredfold.
     weights = torch.threshold(logits.softmax(1)[:, 1:], 1e-8, 0.0)
-    shift = weights @ peers - weights.sum(1, keepdim=True) * own
+    shift = weights @ references - weights.sum(1, keepdim=True) * own
     return x0 + shift.view_as(x0), noise - (signal / spread * shift).view_as(noise)
 
 

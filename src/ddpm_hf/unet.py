@@ -8,7 +8,7 @@ from diffusers import UNet2DModel
 from torch import nn
 
 from .errors import InputError, check_choice, check_range, flag
-from .models.pairing import Pairing
+from .models.info import ModelInfo
 
 MIN_LEVELS = 3
 MAX_SIDE = 2048
@@ -103,7 +103,7 @@ def sample_shape(unet: UNet2DModel) -> tuple[int, int, int]:
     """(C, H, W) of x_t."""
     if unet.config.sample_size is None:
         raise InputError("the network's config has no sample_size, so the size of its pictures is unknown")
-    pairing = Pairing.of(unet)
+    pairing = ModelInfo.of(unet).pairing
     return unet.config.in_channels - (pairing.channels if pairing else 0), *as_pair(unet.config.sample_size)
 
 

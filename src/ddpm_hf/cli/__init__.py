@@ -15,7 +15,7 @@ from typing import TextIO
 from .. import __version__
 from ..errors import InputError, RunError, first_line, is_out_of_memory, speak_in_flags
 from ..runtime.allocator import keep_freed_memory
-from ..runtime.exits import forgiving_output
+from ..runtime.exits import forgiving_output, launched_rank
 from . import demo, distill, evaluate, figure, inspect, push, sample, train, tune
 from .arguments import Parser, Report
 
@@ -84,13 +84,13 @@ def _tune_process(computes: bool) -> None:
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     # diffusers still passes huggingface_hub this argument, which users can do nothing about.
     warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")
-    # Pillow warns from 89 megapixels, which cameras exceed; `images.raster` holds the limit.
+    # Pillow warns from 89 megapixels, which cameras exceed; `images.decoding` holds the limit.
     warnings.filterwarnings("ignore", ".*decompression bomb")
 
 
 def _run(args: argparse.Namespace) -> Report | int:
     """The report to print, or else the exit code."""
-    speaks = os.environ.get("RANK", "0") == "0"
+    speaks = launched_rank() == 0
     logger, handler = logging.getLogger("ddpm_hf"), _BesideBars()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if speaks else logging.ERROR)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import Field, fields
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from ..config.options import Options, value_types
 from ..errors import InputError
-from ..runtime.options import Options, value_types
 
 Config = TypeVar("Config", bound=Options)
 MODEL_HELP = "a Hub id, a model folder, a run folder or one of its checkpoints"
@@ -25,16 +25,20 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_config(parser: argparse.ArgumentParser, config: type[Options]) -> None:
-    """A flag for each field."""
+    """Add a flag for each field."""
     groups: dict[str | None, list[Field]] = defaultdict(list)
     title = None
-    for spec in fields(config):
+    for spec in _flags(config):
         title = spec.metadata["group"] or title
         groups[title].append(spec)
     for title in sorted(groups, key=lambda title: title in LAST_GROUPS):
         group = parser.add_argument_group(title) if title else parser
         for spec in groups[title]:
             group.add_argument(f"--{spec.name}", default=spec.default, help=_help(spec), **_syntax(spec))
+
+
+def _flags(config: type[Options]) -> list[Field]:
+    return [spec for spec in fields(config) if spec.metadata["help"]]
 
 
 def _help(spec: Field) -> str:
@@ -64,7 +68,7 @@ def add_data_shorthand(parser: argparse.ArgumentParser) -> None:
 
 
 def read_config(args: argparse.Namespace, config: type[Config]) -> Config:
-    values = {spec.name: getattr(args, spec.name) for spec in fields(config)}
+    values = {spec.name: getattr(args, spec.name) for spec in _flags(config)}
     if getattr(args, "data", None) is not None and "dataset_name" in values:
         if values["dataset_name"] or values["train_data_dir"]:
             raise InputError(f"the data is named twice: as {args.data} and by a flag")

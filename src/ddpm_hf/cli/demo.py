@@ -6,8 +6,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ..runtime.options import DeviceOptions, option
-from ..training.config import TrainConfig
+from ..config.options import DeviceOptions, option
+from ..config.training import TrainConfig
 from .arguments import Report, add_config, read_config
 
 CREDIT = "Fashion-MNIST by Han Xiao, Kashif Rasul and Roland Vollgraf (Zalando Research), MIT licence"

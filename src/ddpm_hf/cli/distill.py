@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..training.config import DistillConfig
+from ..config.training import DistillConfig
 from .arguments import Report, add_config, add_model, read_config
 from .train import report
 

@@ -2,13 +2,13 @@
 
 import argparse
 import logging
-import os
 from dataclasses import dataclass
 from typing import Any
 
+from ..config.options import option
+from ..config.sampling import EvaluationConfig
 from ..errors import InputError, RunError
-from ..evaluation.config import EvaluationConfig
-from ..runtime.options import option
+from ..runtime.exits import launched_rank
 from .arguments import Report, add_config, add_data_shorthand, add_model, read_config
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> Report:
     from ..pipeline.loading import resolve_model
     from ..runs.model_folder import ModelFolder
 
-    if not config.write_card or os.environ.get("RANK", "0") != "0":
+    if not config.write_card or launched_rank() != 0:
         return _report(evaluate(args.model, config))
     folder = ModelFolder(resolve_model(args.model))
     if folder.card_name is None:

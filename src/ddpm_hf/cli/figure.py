@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..data.config import DataConfig
+from ..config.data import DataConfig
+from ..config.options import ModelOptions, option
+from ..config.sampling import EvaluationConfig
 from ..errors import InputError, require_extra
-from ..evaluation.config import EvaluationConfig
-from ..runtime.options import ModelOptions, option
 from .arguments import Report, add_config, add_model, read_config
 
 # Each figure, and how many pictures it needs.

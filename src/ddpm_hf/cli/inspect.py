@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..data.config import DataConfig
+from ..config.data import DataConfig
+from ..config.options import option
 from ..runs.names import GRID
-from ..runtime.options import option
 from .arguments import Report, add_config, add_data_shorthand, read_config
 
 

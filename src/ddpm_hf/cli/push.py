@@ -4,9 +4,9 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..data.config import DataConfig
+from ..config.data import DataConfig
+from ..config.options import HubOptions, ModelOptions, Options, option, option_of
 from ..errors import InputError
-from ..runtime.options import HubOptions, ModelOptions, Options, option, option_of
 from .arguments import Report, add_config, add_model, read_config
 
 
@@ -45,11 +45,11 @@ def run(args: argparse.Namespace) -> Report:
     repo_id = push(
         args.model,
         options.hub_model_id,
-        private=bool(options.hub_private_repo),
+        private=options.hub_private_repo,
         token=options.hub_token,
         hub_overwrite=options.hub_overwrite,
         allow_pickle=options.allow_pickle,
-        allow_copies=bool(options.allow_copies),
+        allow_copies=options.allow_copies,
         **{name: value for name, value in vars(read_config(args, CheckOptions)).items() if value},
     )
     return Report({"repo_id": repo_id}, [f"Pushed to {repo_id}"], is_on_disk=True)

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict
 
-from ..pipeline.config import SampleConfig
+from ..config.sampling import SampleConfig
 from .arguments import Report, add_config, add_model, read_config
 
 

@@ -2,12 +2,12 @@
 
 import argparse
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from ..runtime.options import Options, option
-from ..training.config import TrainConfig
+from ..config.options import Options, option
+from ..config.training import TrainConfig
 from .arguments import Report, add_config, add_data_shorthand, read_config
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     config = read_config(args, TrainConfig)
-    for name, spec in ScriptOptions.__dataclass_fields__.items():
-        if getattr(args, name) is not spec.default:
+    for spec in fields(ScriptOptions):
+        if getattr(args, spec.name) is not spec.default:
             logger.info("Note: %s", spec.metadata["help"])
     from .. import train
 

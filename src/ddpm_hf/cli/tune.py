@@ -4,8 +4,8 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..config.options import ModelOptions, option
 from ..errors import InputError
-from ..runtime.options import ModelOptions, option
 from .arguments import Report, add_config, add_model, read_config
 
 

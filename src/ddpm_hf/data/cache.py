@@ -19,12 +19,12 @@ import xxhash
 from filelock import FileLock
 from torch import Tensor
 
+from ..config.data import DataConfig
 from ..errors import InputError, first_line, flag, is_out_of_memory
 from ..images import from_pixels, read_pixels
 from ..images.ranges import EVERY_KIND, Ranges, Survey, declared_range, range_of
 from ..runtime.progress import progress_bar
 from ..runtime.storage import cache_root, new_cache_folder
-from .config import DataConfig
 from .rows import Row, Source, evenly_spaced
 
 CACHE_VERSION = 2

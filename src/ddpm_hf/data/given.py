@@ -16,11 +16,11 @@ import xxhash
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..config.data import DataConfig
+from ..config.options import CHANNEL_COUNTS
 from ..errors import InputError, flag
-from ..runtime.choices import CHANNEL_COUNTS
 from ..runtime.progress import progress_bar
 from ..runtime.storage import cache_root
-from .config import DataConfig
 from .files import Record
 from .labels import as_label, pick_column, pick_labels, sort_labels
 from .rows import Row, Rows, Source, number_labels

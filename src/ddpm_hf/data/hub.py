@@ -17,9 +17,9 @@ from datasets.exceptions import DataFilesNotFoundError, DatasetNotFoundError, No
 from datasets.utils.py_utils import temporary_assignment
 from huggingface_hub.errors import HfHubHTTPError
 
+from ..config.data import DataConfig
 from ..errors import InputError, first_line, flag
 from ..runtime.storage import cache_root
-from .config import DataConfig
 from .files import METADATA_FILES
 
 WHOLE = "all"  # the folder for splits that are prepared together; no split may have this name

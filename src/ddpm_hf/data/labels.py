@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ..config.data import DataConfig
 from ..errors import InputError, first_line, flag
 from ..runtime.names import same_spelling
-from .config import DataConfig
 from .files import Found, Item, Record
 from .rows import number_labels
 

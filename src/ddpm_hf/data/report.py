@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..config.options import GRID_PICTURES
 from ..errors import flag
 from ..images.ranges import describe_ranges
-from ..runtime.choices import GRID_PICTURES
 from .cache import Pictures
 from .rows import Source
 

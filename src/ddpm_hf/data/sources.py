@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..config.data import DataConfig
 from ..errors import InputError, flag, speaks_in_flags
 from ..images.decoding import diagnose, sniff
-from ..runtime.locations import locate
+from ..runtime.names import locate
 from ..runtime.storage import cache_root
-from .config import DataConfig
 from .files import DATASET_SUFFIXES, Found, Listing, find_pictures, kind_of_file, list_folder, rows_of
 from .given import GivenData
 from .labels import label_items

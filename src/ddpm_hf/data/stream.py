@@ -1,22 +1,19 @@
 """The endless, shuffled order of training pictures. Any position in it can be reached directly."""
 
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..images import from_pixels
+from ..models.conditioning import Conditioning
 from ..runtime.devices import send
 from ..runtime.seeds import Purpose, addressed_seed
 from .training_set import TrainingSet
 
-
-class Drawn(NamedTuple):
-    x0: Tensor  # pictures in [-1, 1], or their latents, on the device
-    labels: Tensor  # on the host
-    conditions: Tensor | None = None  # cropped and mirrored as `x0` is
+# Pictures in [-1, 1] or their latents, on the device; and their labels on the host, and any paired pictures.
+Drawn = tuple[Tensor, Conditioning]
 
 
 @lru_cache(maxsize=2)
@@ -47,9 +44,9 @@ class PictureStream:
         draws = np.stack([_epoch(self.seed, at // count, count)[at % count] for at in range(position, position + size)])
         return self._fetch(draws)
 
-    def peers(self, number: int, size: int) -> Drawn:
-        """Like `batch`, but independent draws with replacement, outside the order."""
-        random = np.random.default_rng(addressed_seed(Purpose.PEERS, self.seed, number))
+    def references(self, number: int, size: int) -> Drawn:
+        """Draw a reference batch: independent pictures, with replacement, outside the order."""
+        random = np.random.default_rng(addressed_seed(Purpose.REFERENCES, self.seed, number))
         return self._fetch(np.column_stack([random.integers(len(self.indices), size=size), random.random((size, 2))]))
 
     def _fetch(self, draws: np.ndarray) -> Drawn:
@@ -57,16 +54,16 @@ class PictureStream:
         labels = torch.from_numpy(self.pictures.labels[indices])
         is_mirrored = (draws[:, 1] < 0.5) & self.flip
         if self.latents:
-            return Drawn(self._send(self.latents.batch(indices, is_mirrored)), labels)
+            return self._send(self.latents.batch(indices, is_mirrored)), Conditioning(labels)
         if self.resident is None:
             pixels = self._send(self.pictures.pixels(indices, draws[:, 2]))
         else:
             pixels = self.resident[self._send(torch.from_numpy(indices))]
         x0 = self._mirrored(from_pixels(pixels), is_mirrored)
         if not self.conditions:
-            return Drawn(x0, labels)
+            return x0, Conditioning(labels)
         conditions = from_pixels(self._send(self.conditions.pixels(indices, draws[:, 2])))
-        return Drawn(x0, labels, self._mirrored(conditions, is_mirrored))
+        return x0, Conditioning(labels, image=self._mirrored(conditions, is_mirrored))
 
     def _mirrored(self, x: Tensor, is_mirrored: np.ndarray) -> Tensor:
         return (

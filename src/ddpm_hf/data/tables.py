@@ -15,10 +15,10 @@ import xxhash
 from datasets.utils.file_utils import xopen
 from datasets.utils.py_utils import temporary_assignment
 
+from ..config.data import DataConfig
 from ..errors import InputError
 from ..runtime.storage import cache_root
 from .archives import Archive, reading
-from .config import DataConfig
 from .labels import LABEL_COLUMNS, MAX_CLASSES, pick_column
 from .rows import Row, Rows, Source, number_labels, stamp_files
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from ..config.data import DataConfig
 from ..images.ranges import Ranges
 from ..models.pairing import GIVEN, Pairing
 from .cache import Pictures, prepare
-from .config import DataConfig
 from .latents import Latents
 from .rows import Source, evenly_spaced
 

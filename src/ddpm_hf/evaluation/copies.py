@@ -8,7 +8,6 @@ only beyond what they do.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.rows import evenly_spaced
+from ..models.info import Verdict
 from .alignment import band_pass, normalise, refine, shrink, starting_poses, warp
 
 COPY_RATIOS = torch.tensor([0.75, 0.5])  # under which a sample is a copy, by shapes and by pixels
@@ -45,14 +45,6 @@ SAMPLES_AT_ONCE = 16
 THUMBNAILS_AT_ONCE = 512
 
 Reader = Callable[[np.ndarray], Tensor]  # from indices to (B, C, H, W) on the host
-
-
-@dataclass(frozen=True)
-class Copying:
-    share: float  # of the samples that are copies
-    chance: float  # the same for training pictures, each left out in turn
-    samples: int
-    is_copying: bool
 
 
 class CopyDetector:
@@ -95,14 +87,14 @@ class CopyDetector:
         """(B,)."""
         return (ratios < self._limits).any(1)
 
-    def judge(self, ratios: Tensor) -> Copying:
+    def judge(self, ratios: Tensor) -> Verdict:
         """Whether more of these samples are copies than chance explains."""
         real = self._real_ratios
         share, chance = ((side < self._limits).double().mean(0) for side in (ratios, real))
         error = (chance * (1 - chance) * (1 / len(ratios) + 1 / len(real))).sqrt()
         is_copying = (share > chance + (STANDARD_ERRORS * error).clamp(min=TOLERATED_SHARE)).any()
         either = [float(self.is_copy(side).double().mean()) for side in (ratios, real)]
-        return Copying(either[0], either[1], len(ratios), bool(is_copying))
+        return Verdict(either[0], either[1], len(ratios), bool(is_copying))
 
     @cached_property
     def _real_ratios(self) -> Tensor:

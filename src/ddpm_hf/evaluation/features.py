@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..config.sampling import PUBLISHED_DINO
 from ..errors import InputError, first_line, flag, require_extra
 from ..images import to_pixels
 from ..models.execution import fingerprint
-from ..runtime.devices import autocast, exact_fp32
-from ..runtime.locations import locate
-from ..runtime.memory import Splitter
-from .config import PUBLISHED_DINO
+from ..runtime.devices import Splitter, autocast, exact_fp32
+from ..runtime.names import locate
 
 DINO_SIDE = 224
 IMAGENET_MEAN = (0.485, 0.456, 0.406)

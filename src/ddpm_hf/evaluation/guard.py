@@ -1,7 +1,7 @@
 """Checking a model for copies: which samples to draw, and how many."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..config.data import DataConfig
+from ..config.options import SamplingOptions
 from ..data.cache import Pictures, prepare
-from ..data.config import DataConfig
 from ..data.rows import Source
 from ..data.sources import given_data, open_source
 from ..data.training_set import TrainingSet, read_conditions
 from ..errors import InputError, flag
-from ..models.classes import ClassIndex, no_class
-from ..models.notes import read_note
+from ..models.classes import every_class, no_class
+from ..models.info import PictureSet, Verdict
 from ..models.pairing import GIVEN, Pairing
-from ..models.verdict import PictureSet, record_verdict, sources_of, uncleared_sources, verdict_of
+from ..models.verdict import record_verdict, uncleared_sources, verdict_of
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import Series
-from ..runtime.options import SamplingOptions
 from ..runtime.seeds import Purpose, addressed_generator
-from .copies import CopyDetector, Copying
+from .copies import CopyDetector
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +55,9 @@ class CopyCheck:
         """(B,) for samples that have not been decoded."""
         return self.detector.is_copy(self._ratios(pipeline, samples))
 
-    def measure(self, pipeline: DDPMPipeline, count: int = LEAST_SAMPLES) -> Copying:
+    def measure(self, pipeline: DDPMPipeline, count: int = LEAST_SAMPLES) -> Verdict:
         """Judge at least `count` samples, and more where those leave a doubt."""
-        labels: list[Any] = [ClassIndex(row) for row in range(len(pipeline.class_names))]
+        labels: list[Any] = every_class(pipeline.unet)
         labels += [] if no_class(pipeline.unet) is None else [None]
         options = SamplingOptions(num_inference_steps=min(SAMPLING_STEPS, pipeline.num_train_timesteps))
         conditions = self._new_conditions(pipeline.pairing) if pipeline.pairing else None
@@ -66,19 +66,19 @@ class CopyCheck:
             return self._ratios(pipeline, Series(pipeline, options, labels, conditions).samples(range(start, end)))
 
         ratios = draw(labels, 0, max(count, SAMPLES_PER_CLASS * len(labels)))
-        copying = self.detector.judge(ratios)
-        if 0 < copying.share < copying.chance + CLEAR_SHARE and len(ratios) < MOST_SAMPLES:
+        verdict = self.detector.judge(ratios)
+        if 0 < verdict.share < verdict.chance + CLEAR_SHARE and len(ratios) < MOST_SAMPLES:
             ratios = torch.cat([ratios, draw(labels, len(ratios), MOST_SAMPLES)])
-            copying = self.detector.judge(ratios)
-        if copying.is_copying or not labels:
-            return copying
+            verdict = self.detector.judge(ratios)
+        if verdict.is_copying or not labels:
+            return verdict
 
         copies = (self.detector.is_copy(ratios).nonzero()[:, 0] % len(labels)).bincount()
         for row in copies.argsort(descending=True, stable=True)[: min(SUSPECT_CLASSES, int(copies.count_nonzero()))]:
             alone = self.detector.judge(draw([labels[row]], len(ratios), len(ratios) + SAMPLES_PER_SUSPECT))
             if alone.share >= alone.chance + CLEAR_SHARE:
-                return replace(copying, is_copying=True)
-        return copying
+                return replace(verdict, is_copying=True)
+        return verdict
 
     def _ratios(self, pipeline: DDPMPipeline, samples: Tensor) -> Tensor:
         return self.detector.ratios(samples if self.data.latents else pipeline.decode(samples))
@@ -98,19 +98,19 @@ class CopyCheck:
         return mosaics * (torch.rand(len(real), 1, 1, 1, generator=generator) > BLANK_SHARE)
 
 
-def describe_copying(copying: Copying) -> str:
-    verdict = "the model is copying" if copying.is_copying else "the model is not copying"
+def describe_verdict(verdict: Verdict) -> str:
+    outcome = "the model is copying" if verdict.is_copying else "the model is not copying"
     return (
-        f"{copying.share:.1%} of {copying.samples} samples repeat a training picture, and {copying.chance:.1%} of real "
-        f"pictures would by chance: {verdict}"
+        f"{verdict.share:.1%} of {verdict.samples} samples repeat a training picture, and {verdict.chance:.1%} of real "
+        f"pictures would by chance: {outcome}"
     )
 
 
-def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> tuple[CopyCheck, Copying]:
+def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> tuple[CopyCheck, Verdict]:
     """Check a saved model against the pictures that `config` or `dataset` gives, and record what that settles."""
     source = open_source(config, given=given_data(dataset))
-    earlier = verdict_of(pipeline.unet, pipeline.guide)
-    uncleared = uncleared_sources(pipeline.unet, earlier)
+    earlier = verdict_of(pipeline.unet, pipeline.guide) or Verdict()
+    uncleared = uncleared_sources(pipeline.unet, pipeline.guide)
     covered = _sources_in(source, config, pipeline, uncleared)
     if uncleared and not covered:
         raise InputError(
@@ -125,13 +125,14 @@ def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> t
         raise InputError(f"a paired model's check also needs {flag('condition_dir')} or {flag('condition_column')}")
     everything = np.arange(len(pictures))
     check = CopyCheck(TrainingSet(source, pictures, everything, pictures, everything[:0], conditions=conditions))
-    copying = check.measure(pipeline)
-    logger.info("%s", describe_copying(copying))
-    if covered and not earlier.get("is_copying"):
-        checked = [*earlier.get("checked", []), *(known.digest for known in covered)]
-        step = read_note(pipeline.unet, "training").get("steps")
-        record_verdict(pipeline.unet, pipeline.guide, asdict(copying) | {"step": step, "checked": checked})
-    return check, copying
+    verdict = check.measure(pipeline)
+    logger.info("%s", describe_verdict(verdict))
+    if covered and not earlier.is_copying:
+        checked = [*earlier.checked, *(known.digest for known in covered)]
+        record_verdict(
+            pipeline.unet, pipeline.guide, replace(verdict, step=pipeline.info.history.steps, checked=checked)
+        )
+    return check, verdict
 
 
 def _sources_in(
@@ -139,7 +140,7 @@ def _sources_in(
 ) -> list[PictureSet]:
     """Those of the `wanted` that are this data. One that has no digest can be told only by its count."""
     found = []
-    for known in sources_of(pipeline.unet):
+    for known in pipeline.info.history.sources:
         as_then = replace(config, center_crop=known.center_crop, preserve_input_precision=known.deep)
         if known.shape and _read(source, as_then, pipeline, known.shape).unordered_digest == known.digest:
             found.append(known.digest)

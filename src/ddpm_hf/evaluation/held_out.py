@@ -8,7 +8,6 @@ from ..data.cache import Pictures
 from ..data.rows import Source, evenly_spaced
 from ..data.splits import HELD_OUT_SPLITS
 from ..data.training_set import withheld_indices
-from ..models.notes import read_note
 from ..pipeline.pipeline import DDPMPipeline
 from .samples import Scoring
 
@@ -26,7 +25,7 @@ class Selection:
 def select(scoring: Scoring, pipeline: DDPMPipeline, source: Source, count: int, seeks_withheld: bool) -> Selection:
     """Up to `count` pictures: of a test split, or else those that the model's run withheld, or else any."""
     is_unseen = source.split in HELD_OUT_SPLITS
-    digest = (read_note(pipeline.unet, "training") or {}).get("data_digest")
+    digest = pipeline.info.history.data_digest
     if digest and seeks_withheld and not is_unseen:
         pictures = scoring.read(source, pipeline)
         if pictures.digest.startswith(digest):  # the very pictures that the run had

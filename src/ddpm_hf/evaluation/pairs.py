@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..config.sampling import PAIRED_METRICS, PUBLISHED_DINO, SMALL_DINO
 from ..data.training_set import read_conditions
 from ..errors import InputError, flag
 from ..models.pairing import GIVEN, Pairing, resized
@@ -13,7 +14,6 @@ from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import Series
 from ..runtime.devices import compute_dtype
 from . import statistics
-from .config import PAIRED_METRICS, PUBLISHED_DINO, SMALL_DINO
 from .features import dinov2
 from .held_out import PREFERRED_SPLITS, select
 from .samples import Scoring, class_labels, describe_data

@@ -1,7 +1,6 @@
 """Sample quality: samples against real pictures, in the features of one or two networks."""
 
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..config.sampling import DINO_METRICS, INCEPTION_METRICS, PUBLISHED_DINO, EvaluationConfig
 from ..data.cache import Pictures
 from ..errors import InputError
 from ..images import grid, to_pil
@@ -22,7 +22,6 @@ from ..runtime.exits import Extras
 from ..runtime.processes import Processes
 from ..runtime.storage import cache_root, new_cache_folder
 from . import statistics
-from .config import DINO_METRICS, INCEPTION_METRICS, PUBLISHED_DINO, EvaluationConfig
 from .copies import COPY_RATIOS, CopyDetector
 from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
 from .samples import Samples, Scoring
@@ -98,9 +97,9 @@ def score_samples(
     about = {"count": samples.count, **samples.origin}
     scores = {}
     if detector:
-        copying = asdict(detector.judge(of_samples[-1]))
-        del copying["samples"]
-        scores["copies"] = {"value": copying.pop("share"), **copying, **about, "real_count": len(searched)}
+        verdict = detector.judge(of_samples[-1])
+        measured: dict[str, Any] = {"value": verdict.share, "chance": verdict.chance, "is_copying": verdict.is_copying}
+        scores["copies"] = measured | about | {"real_count": len(searched)}
     for (network, names), theirs, ours in zip(networks, of_real, of_samples):
         for name in names:
             if name == "nearest":

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
+from ..config.sampling import EvaluationConfig
 from ..data.cache import MAX_KEPT_SIDE, Pictures, choose_size, prepare
 from ..data.report import KINDS
 from ..data.rows import Source
@@ -20,7 +21,6 @@ from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import Series
 from ..runs.names import GRID
 from ..runtime.processes import Processes
-from .config import EvaluationConfig
 
 if TYPE_CHECKING:
     from ..data.given import GivenData

@@ -7,10 +7,10 @@ from typing import Any
 
 import diffusers
 
+from ..config.sampling import HIGHER_IS_BETTER, SUMMARY, EvaluationConfig
 from ..data.rows import Source
 from ..data.sources import given_data
 from ..errors import InputError, RunError, flag
-from ..models.verdict import sources_of
 from ..pipeline.figures import check_has_bound
 from ..pipeline.loading import is_picture_folder, open_model
 from ..pipeline.pipeline import DDPMPipeline
@@ -18,7 +18,6 @@ from ..runtime.exits import Extras
 from ..runtime.processes import start_processes
 from . import quality, summary
 from .bound import score_bound
-from .config import HIGHER_IS_BETTER, SUMMARY, EvaluationConfig
 from .pairs import score_pairs
 from .samples import Scoring, describe_data, of_folder, of_model
 from .statistics import NEIGHBOURS
@@ -108,7 +107,7 @@ def _of_samples(
     part = source if "copies" in config.names else source.head(real_count)
     if pipeline:
         if "copies" in config.names and any(
-            known.digest and not known.center_crop for known in sources_of(pipeline.unet)
+            known.digest and not known.center_crop for known in pipeline.info.history.sources
         ):
             scoring = replace(scoring, config=replace(config, center_crop=False))  # it may copy any of its crops
         samples, searched = of_model(pipeline, source, config), scoring.read(part, pipeline)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
+from ..config.sampling import SMALL_DINO, EvaluationConfig
 from ..pipeline.pipeline import DDPMPipeline
-from .config import SMALL_DINO, EvaluationConfig
 
 MOST_SAMPLES = 256
 LEAST_SAMPLES = 16

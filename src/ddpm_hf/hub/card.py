@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from ..images.ranges import describe_ranges
 from ..images.reading import MODES
 from ..models.classes import has_positions
-from ..models.notes import KEY
+from ..models.info import KEY
 from ..models.pairing import Pairing
 from ..runs.names import SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG, WEIGHTS
 from ..unet import as_pair
@@ -95,7 +95,7 @@ def render_card(
     training = model.training
     classes = [str(name) for name in model.note("class_names") or range(model.unet.get("num_class_embeds") or 0)]
     copies = training.get("copies", {})
-    checked = copies.get("checked", [source["digest"] for source in training.get("sources", []) if copies])
+    checked = copies.get("checked", [])
     metadata = {
         "base_model": training.get("base_model_id"),
         "datasets": training.get("dataset_id") and [training["dataset_id"]],
@@ -119,7 +119,7 @@ def render_card(
         **_pictures(model),
         **_sampling(model, whole_chain),
         training=training,
-        is_unchecked=any(source["digest"] not in checked for source in training.get("sources", [])),
+        is_unchecked=any(source.get("digest") not in checked for source in training.get("sources", [])),
         notices=str(training.get("base_notices") or "").splitlines(),
     )
     header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)

@@ -3,13 +3,13 @@
 import torch
 from PIL import Image
 
+from ..config.options import SamplingOptions
 from ..evaluation.guard import CopyCheck
 from ..images import grid, to_pil
 from ..models.classes import ClassIndex
 from ..models.verdict import uncleared_sources, verdict_of
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.series import Series
-from ..runtime.options import SamplingOptions
 
 PREVIEW_STEPS = 15
 MAX_CLASS_ROWS = 16
@@ -54,4 +54,4 @@ def is_safe_to_show(pipeline: DDPMPipeline) -> bool:
     if pipeline.pairing:  # its samples would show the pictures that they were made from
         return False
     verdict = verdict_of(pipeline.unet, pipeline.guide)
-    return not verdict.get("share") and not uncleared_sources(pipeline.unet, verdict)
+    return not (verdict and verdict.share) and not uncleared_sources(pipeline.unet, pipeline.guide)

@@ -10,7 +10,8 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm as hub_progress
 
 from ..errors import first_line
-from ..models.notes import LOCAL_MODEL
+from ..models.info import Training
+from ..models.migrations import LOCAL_MODEL
 from ..runs.model_folder import ModelFolder
 from ..runs.names import CARD_BESIDE_README, LICENCE_FILES, README, SAMPLES, STATE_JSON
 from .card import LICENCE_KEYS, SavedModel, as_generated
@@ -59,8 +60,9 @@ class Origin:
         licences = [folder / name for name in LICENCE_FILES if is_about_the_model and (folder / name).is_file()]
         return cls(hub_id, card, SavedModel.read(folder), licences, samples)
 
-    def facts_for_derived_model(self, training: dict[str, Any]) -> dict[str, Any]:
-        """For the new model's training note; `training` is the base model's own. Its words stay plain text."""
+    def facts_for_derived_model(self, base: Training) -> dict[str, Any]:
+        """Return the fields of `Training` that a model owes to this one. Its words stay plain text."""
+        training = vars(base)
         metadata = self.card.metadata if self.card else training
         licence = {key: metadata[key] for key in LICENCE_KEYS if isinstance(metadata.get(key), str | list)}
         notices = [f"{key}: {value}" for key, value in licence.items()]

@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..data.config import DataConfig
+from ..config.data import DataConfig
 from ..errors import RunError, speaks_in_flags
 from ..evaluation.guard import check_against
-from ..models.notes import KEY
+from ..models.info import KEY
 from ..models.verdict import check_publishable, copying_error
 from ..pipeline.loading import load_resolved, resolve_model
 from ..pipeline.pipeline import DDPMPipeline
@@ -77,9 +77,9 @@ def push_to(
     pipeline.set_progress_bar_config(disable=True)
     check = None
     if data or dataset is not None:
-        check, copying = check_against(pipeline, DataConfig(**data or {}), dataset)
-        if copying.is_copying and not repository.allows_copies:
-            raise copying_error(copying.share)
+        check, verdict = check_against(pipeline, DataConfig(**data or {}), dataset)
+        if verdict.is_copying and not repository.allows_copies:
+            raise copying_error(verdict)
     if not repository.allows_copies:
         check_publishable(pipeline.unet, pipeline.guide)
     with tempfile.TemporaryDirectory() as name:

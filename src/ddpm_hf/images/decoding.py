@@ -11,8 +11,8 @@ import numpy as np
 import pi_heif
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
+from ..config.options import CHANNEL_COUNTS
 from ..errors import InputError
-from ..runtime.choices import CHANNEL_COUNTS
 from .ranges import PLAIN
 
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "QOI", "ICO", "TGA")

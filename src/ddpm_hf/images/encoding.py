@@ -1,17 +1,12 @@
 """How a model's training read its pictures, so that its inputs are read and its samples written alike."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from ..models.notes import read_note, write_note
 from .ranges import PLAIN, Ranges, range_of
-
-# Releases that recorded nothing read every deep integer as 16 bits.
-_EARLIER_RANGES: Ranges = {PLAIN: (0, 255), "uint12": (0, 65535), "integer": (0, 65535), "float": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -21,15 +16,9 @@ class Encoding:
     resized: bool = False
     converted: bool = False  # trained with --channels
 
-    @classmethod
-    def of(cls, unet: Any) -> Self:
-        if note := read_note(unet, "pictures"):
-            ranges = {kind: (float(low), float(high)) for kind, (low, high) in note["ranges"].items()}
-            return cls(ranges, note["deep"], note["resized"], note["converted"])
-        return cls(_EARLIER_RANGES, resized=True, converted=True) if read_note(unet, "training") else cls()
-
-    def record(self, unet: Any) -> None:
-        write_note(unet, "pictures", asdict(self))
+    def __post_init__(self) -> None:
+        ranges = {kind: (float(low), float(high)) for kind, (low, high) in self.ranges.items()}  # JSON has no tuples
+        object.__setattr__(self, "ranges", ranges)
 
     @property
     def is_deep(self) -> bool:

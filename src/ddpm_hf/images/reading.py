@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
+from ..config.options import LUMA
 from ..errors import InputError
-from ..runtime.choices import LUMA
 from .decoding import Page, Raster, Source, decode, orientation_of
 from .ranges import PLAIN, Ranges, Survey, range_of
 

@@ -10,9 +10,8 @@ from diffusers import AutoencoderKL
 from torch import Tensor
 
 from ..errors import InputError, first_line
-from ..runtime.devices import autocast, bf16_or_fp32, exact_fp32
-from ..runtime.locations import locate
-from ..runtime.memory import Splitter
+from ..runtime.devices import Splitter, autocast, bf16_or_fp32, exact_fp32
+from ..runtime.names import locate
 
 # Pixels at once. On a CPU more would only leave the cache.
 CPU_PIXELS = 2**16

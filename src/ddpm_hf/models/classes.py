@@ -10,8 +10,10 @@ from diffusers import UNet2DModel
 from torch import Tensor
 
 from ..errors import InputError
+from ..runtime.devices import send
 from ..runtime.names import same_spelling
-from .notes import read_note, write_note
+from .conditioning import Kind
+from .info import ModelInfo, update_info
 
 MAX_LISTED = 50
 
@@ -20,26 +22,52 @@ class ClassIndex(int):
     """A class by its place in the embedding, whatever the classes are named."""
 
 
+class Classes(Kind):
+    """Conditioning on a class, through the network's own class embedding."""
+
+    slot = "labels"
+    argument = "class_labels"
+
+    def __init__(self, unet: UNet2DModel) -> None:
+        self.unet = unet
+        self.spare_row = spare_row(unet)
+
+    def for_training(self, x0: Tensor, given: Tensor, is_dropped: Tensor) -> Tensor:
+        """`given` has the data's labels, in which -1 means none."""
+        return send(given.masked_fill(is_dropped | (given < 0), self.spare_row or 0), x0.device)
+
+    def for_sampling(self, given: Any, count: int, size: tuple[int, int]) -> Tensor:
+        return label_rows(self.unet, given, count)
+
+    def dropped(self, value: Tensor) -> Tensor | None:
+        row = no_class(self.unet)
+        return None if row is None else torch.full_like(value, row)
+
+
 def class_names(unet: UNet2DModel) -> list[str]:
-    """Empty for an unconditional model; numbers for a conditional one that was saved without names."""
+    """Return the classes' names: none for an unconditional model, and numbers if it was saved without names."""
     rows = unet.config.num_class_embeds or 0
-    return [str(name) for name in (rows and read_note(unet, "class_names")) or range(rows)]
+    return [str(name) for name in (rows and ModelInfo.of(unet).class_names) or range(rows)]
 
 
 def spare_row(unet: UNet2DModel) -> int | None:
     """The row after the classes, which only our own models are known to have."""
-    names = unet.config.num_class_embeds and read_note(unet, "class_names")
+    names = unet.config.num_class_embeds and ModelInfo.of(unet).class_names
     return len(names) if names else None
 
 
 def no_class(unet: UNet2DModel) -> int | None:
     """The spare row, if label dropout has trained it to mean "no class"."""
-    row, is_trained = spare_row(unet), read_note(unet, "no_class_trained")
+    row, is_trained = spare_row(unet), ModelInfo.of(unet).no_class_trained
     if row is not None and is_trained is None and not unet.class_embedding.weight.is_meta:
         # Earlier releases did not record it, but rows start at zero.
         table = unet.class_embedding.weight
         is_trained = bool(table[row].any() or not table.any())
     return None if is_trained is False else row
+
+
+def every_class(unet: UNet2DModel) -> list[ClassIndex]:
+    return [ClassIndex(row) for row in range(len(class_names(unet)))]
 
 
 def _unlabelled_embedding(unet: UNet2DModel) -> Tensor:
@@ -48,7 +76,7 @@ def _unlabelled_embedding(unet: UNet2DModel) -> Tensor:
 
 
 def with_classes(unet: UNet2DModel, names: list[str]) -> UNet2DModel:
-    """A copy for these classes. Those that it knows keep their embedding; the rest start as "no class"."""
+    """Return a copy for these classes. Those that it knows keep their embedding; the rest start as "no class"."""
     known = [same_spelling(name) for name in class_names(unet)]
     copy = UNet2DModel.from_config(unet.config, num_class_embeds=len(names) + 1)
     table = torch.zeros_like(copy.class_embedding.weight)
@@ -58,18 +86,17 @@ def with_classes(unet: UNet2DModel, names: list[str]) -> UNet2DModel:
             if name in known:
                 table[row] = unet.class_embedding.weight.detach()[known.index(name)]
     copy.load_state_dict(unet.state_dict() | {"class_embedding.weight": table})
-    write_note(copy, "class_names", list(names))
+    update_info(copy, class_names=list(names))
     return copy
 
 
 def without_classes(unet: UNet2DModel) -> UNet2DModel:
-    """An unconditional copy: the embedding of "no class" joins the bias of the time embedding that it is added to."""
+    """Return an unconditional copy. The embedding of "no class" joins the bias of the time embedding."""
     weights = {name: value for name, value in unet.state_dict().items() if name != "class_embedding.weight"}
     weights["time_embedding.linear_2.bias"] = weights["time_embedding.linear_2.bias"] + _unlabelled_embedding(unet)
     copy = UNet2DModel.from_config(unet.config, num_class_embeds=None)
     copy.load_state_dict(weights)
-    for note in ("class_names", "no_class_trained"):
-        write_note(copy, note, None)
+    update_info(copy, class_names=None, no_class_trained=None)
     return copy
 
 
@@ -116,12 +143,10 @@ def _choices(names: list[str]) -> str:
     return f"these classes are named by numbers, so give one of the names: {listed}"
 
 
-def label_rows(unet: UNet2DModel, labels: Any, count: int) -> Tensor | None:
-    """Embedding rows for `count` pictures from names, numbers or None; one label serves them all."""
+def label_rows(unet: UNet2DModel, labels: Any, count: int) -> Tensor:
+    """Return a conditional model's embedding rows for `count` pictures. One name, number or None serves them all."""
     names, labels = class_names(unet), as_list(labels)
     found = iter(find_classes(names, [label for label in labels if label is not None]))
-    if not names:
-        return None
     unlabelled = no_class(unet) if None in labels else None
     if None in labels and unlabelled is None:
         raise InputError(f"this model needs class_labels, since it never trained without one; {_choices(names)}")

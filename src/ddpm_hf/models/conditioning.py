@@ -1,10 +1,13 @@
-"""What a network is told beside x_t and t. It travels as one value, and only the network opens it."""
+"""What a network is told beside x_t and t. It travels as one value, whose fields each `Kind` fills in."""
 
-from typing import Any, NamedTuple, Self
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from ..errors import InputError, check_range, flag
 from ..runtime.devices import map_tensors
 
 
@@ -16,7 +19,7 @@ class Conditioning(NamedTuple):
     image: Tensor | None = None  # (B, C, H, W) in [-1, 1]: the picture that the target is paired with
 
     def take(self, rows: slice | Tensor) -> Self:
-        """For some of the pictures."""
+        """Return it for some of the pictures."""
         return map_tensors(lambda field: field[rows], self)
 
     def beside(self, x: Tensor) -> Tensor:
@@ -24,9 +27,59 @@ class Conditioning(NamedTuple):
         return x if self.image is None else torch.cat([x, self.image], dim=1)
 
     def join(self, other: Self) -> Self:
-        """For these pictures, and then `other`'s."""
+        """Return it for these pictures, and then `other`'s."""
         pairs: Any = zip(self, other)
         return type(self)(*(None if ours is None else torch.cat([ours, theirs]) for ours, theirs in pairs))
 
 
 UNCONDITIONAL = Conditioning()
+
+
+class Kind(ABC):
+    """One kind of conditioning, such as classes. It says what the network is told in training and in sampling."""
+
+    slot: ClassVar[str]  # the field of `Conditioning` that it fills
+    argument: ClassVar[str]  # of the pipeline's call
+
+    @abstractmethod
+    def for_training(self, x0: Tensor, given: Any, is_dropped: Tensor) -> Tensor:
+        """Return the field on the device of `x0`, from what the data gives. `is_dropped` is (B,), on the host."""
+
+    @abstractmethod
+    def for_sampling(self, given: Any, count: int, size: tuple[int, int]) -> Tensor:
+        """Return the field for `count` pictures of `size`, from a caller's argument."""
+
+    @abstractmethod
+    def dropped(self, value: Tensor) -> Tensor | None:
+        """Return what stands for no conditioning, or None if the network never trained with that."""
+
+
+def for_training(
+    kinds: Sequence[Kind], x0: Tensor, given: Conditioning, is_dropped: Mapping[str, Tensor] | None = None
+) -> Conditioning:
+    """Turn what the data gives for `x0` into what the network is told. `is_dropped` has a mask for each field."""
+    values = {}
+    for kind in kinds:
+        mask = is_dropped[kind.slot] if is_dropped else torch.zeros(len(x0), dtype=torch.bool)
+        values[kind.slot] = kind.for_training(x0, getattr(given, kind.slot), mask)
+    return Conditioning(augmentation=given.augmentation, **values)
+
+
+def for_sampling(
+    kinds: Sequence[Kind], arguments: Mapping[str, Any], count: int, size: tuple[int, int], guidance_scale: float
+) -> tuple[Conditioning, Conditioning | None]:
+    """Turn a caller's `arguments` into what the network is told, and into what guidance steers away from.
+
+    Guidance drops the first kind that was asked for and can be dropped.
+    """
+    check_range("guidance_scale", guidance_scale, 0)
+    values = {kind.slot: kind.for_sampling(arguments[kind.argument], count, size) for kind in kinds}
+    if guidance_scale == 1:
+        return Conditioning(**values), None
+    for kind in kinds:
+        if arguments[kind.argument] is not None and (dropped := kind.dropped(values[kind.slot])) is not None:
+            return Conditioning(**values), Conditioning(**values | {kind.slot: dropped})
+    raise InputError(
+        f"{flag('guidance_scale')} needs {' or '.join(map(flag, arguments))}, and a model that was trained with them "
+        f"and a {flag('label_dropout')} above 0"
+    )

@@ -55,10 +55,10 @@ class Autoguided:
 
     def __call__(self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
         output = self.network(x, t, conditioning)
-        return lead_away(output, self.guide(x, t, conditioning), self.scale, x.shape[1])
+        return apply_guidance(output, self.guide(x, t, conditioning), self.scale, x.shape[1])
 
 
-def lead_away(output: Tensor, weaker: Tensor, scale: float, channels: int) -> Tensor:
+def apply_guidance(output: Tensor, weaker: Tensor, scale: float, channels: int) -> Tensor:
     """Extrapolate from `weaker` through `output`, in place. A learned variance, after `channels`, is left alone."""
     output[:, :channels] += (scale - 1) * (output - weaker)[:, :channels]
     return output

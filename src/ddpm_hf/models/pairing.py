@@ -1,35 +1,46 @@
 """Conditioning on another picture. It joins x_t as more input channels, as in SR3 (Saharia et al. 2021)."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers import UNet2DModel
 from torch import Tensor
 
-from ..runtime.choices import LUMA
+from ..config.options import LUMA
+from ..errors import InputError
 from ..runtime.devices import send
-from .notes import read_note, write_note
+from .conditioning import Kind
 
 GIVEN = "given"
 REDUCTIONS = {"downscale2": 2, "downscale4": 4}
 
 
 @dataclass(frozen=True)
-class Pairing:
+class Pairing(Kind):
+    """What kind of picture a paired model takes as its condition."""
+
     kind: str  # GIVEN, or how the condition is made from the target: "grey" or one of REDUCTIONS
     channels: int
     can_be_dropped: bool  # whether the network has also trained with zeros in its place, which guidance needs
     ranges: dict[str, Any] = field(default_factory=dict)  # the condition files' black and white
 
-    @classmethod
-    def of(cls, unet: UNet2DModel) -> Self | None:
-        note = read_note(unet, "pairing")
-        return cls(**note) if note else None
+    slot = "image"
+    argument = "condition_image"
 
-    def record(self, unet: UNet2DModel) -> None:
-        write_note(unet, "pairing", asdict(self))
+    def for_training(self, x0: Tensor, given: Tensor | None, is_dropped: Tensor) -> Tensor:
+        image = resized(self.derive(x0) if given is None else send(given, x0.device), x0.shape[2:])
+        return image.masked_fill(send(is_dropped, x0.device).view(-1, 1, 1, 1), 0)
+
+    def for_sampling(self, given: Tensor, count: int, size: tuple[int, int]) -> Tensor:
+        """`given` is (B, C, H, W) in [0, 1]. One condition serves all the pictures."""
+        if len(given) not in (1, count):
+            raise InputError(f"got {len(given)} condition_image for {count} pictures")
+        return resized(given.float() * 2 - 1, size).expand(count, -1, -1, -1)
+
+    def dropped(self, value: Tensor) -> Tensor | None:
+        return torch.zeros_like(value) if self.can_be_dropped else None
 
     def shape(self, size: tuple[int, int]) -> tuple[int, int, int]:
         """(C, H, W) of a condition for a target of `size`."""
@@ -37,14 +48,14 @@ class Pairing:
         return self.channels, size[0] // reduction, size[1] // reduction
 
     def derive(self, targets: Tensor) -> Tensor:
-        """The conditions of (B, C, H, W) in [-1, 1], each of `shape`."""
+        """Make the conditions of (B, C, H, W) in [-1, 1], each of `shape`."""
         if self.kind == "grey":
             return sum(weight * targets[:, index : index + 1] for index, weight in enumerate(LUMA))  # type: ignore[return-value]
         return resized(targets, self.shape((targets.shape[2], targets.shape[3]))[1:])
 
 
 def resized(x: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Bicubic with antialiasing, as Pillow does it. As two matrix products, it runs on every device."""
+    """Resize with antialiased bicubic filtering, as Pillow does it. As two matrix products, it runs on every device."""
     if x.shape[2:] == size:
         return x
     rows, columns = (send(_resampling(old, new), x.device) for old, new in zip(x.shape[2:], size))
@@ -56,9 +67,8 @@ def _resampling(old: int, new: int) -> Tensor:
 
 
 def with_pairing(unet: UNet2DModel, pairing: Pairing) -> UNet2DModel:
-    """A copy that also takes a condition, and ignores it until it has trained."""
+    """Return a copy that also takes a condition, and ignores it until it has trained."""
     copy = UNet2DModel.from_config(unet.config, in_channels=unet.config.in_channels + pairing.channels)
     wider = F.pad(unet.conv_in.weight.detach(), (0, 0, 0, 0, 0, pairing.channels))
     copy.load_state_dict(unet.state_dict() | {"conv_in.weight": wider})
-    pairing.record(copy)
     return copy

@@ -12,7 +12,7 @@ from .. import samplers
 from ..diffusion.schedules import spaced_timesteps
 from ..errors import InputError, check_range
 from ..models.execution import Network, device_of
-from ..models.notes import read_note
+from ..models.info import KEY
 from ..runtime.progress import progress_bar
 from ..samplers import Denoiser, Noise, Request, Sampler, Step, tuning
 
@@ -63,7 +63,7 @@ def fit_signature(pipe: "DDPMPipeline", denoiser: Denoiser) -> str:
 
 
 def _stored_fit(pipe: "DDPMPipeline", denoiser: Denoiser, count: int) -> dict[str, Any] | None:
-    record = read_note(pipe.ddpm_scheduler, "fast_sampler")
+    record = pipe.ddpm_scheduler.config.get(KEY, {}).get("fast_sampler")
     is_offloaded = device_of(pipe.unet).type == "meta"  # so the weights cannot be hashed
     if not record or str(count) not in record["plans"] or denoiser.guidance_scale != 1 or is_offloaded:
         return None

@@ -8,13 +8,13 @@ from typing import Any
 
 from PIL import Image
 
+from ..config.sampling import SampleConfig
 from ..data.pairs import condition_files
 from ..images import grid
 from ..models.classes import ClassIndex, find_classes
 from ..runs.pictures import PictureFolder, numbered_stems
 from ..runtime.names import same_spelling
 from ..runtime.progress import progress_bar
-from .config import SampleConfig
 from .loading import open_model
 from .pipeline import DDPMPipeline
 from .series import Series

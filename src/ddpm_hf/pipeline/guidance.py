@@ -10,7 +10,7 @@ from diffusers import UNet2DModel
 from ..errors import InputError, check_range, first_line, flag
 from ..models.execution import Network, lay_out
 from ..models.guide import Autoguided, Guide
-from ..models.notes import read_note, write_note
+from ..models.info import GuideInfo, update_info
 from ..runs.names import GUIDE
 
 if TYPE_CHECKING:
@@ -38,14 +38,14 @@ def autoguided(pipe: "DDPMPipeline", network: Network, scale: float) -> Network 
 def save_guide(pipe: "DDPMPipeline", folder: Path) -> None:
     """Before the other parts, since the network's config tells of it."""
     guide = pipe.guide
-    write_note(pipe.unet, "guide", guide and {"steps": guide.steps, "scale": guide.scale})
+    update_info(pipe.unet, guide=GuideInfo(guide.steps, guide.scale) if guide else None)
     if guide:
         guide.unet.save_pretrained(folder / GUIDE)
 
 
 def load_guide(pipe: "DDPMPipeline", location: str, options: dict[str, Any]) -> Guide | None:
     """`options` are those of `from_pretrained`. A network that was passed in there has no guide."""
-    note = read_note(pipe.unet, "guide")
+    note = pipe.info.guide
     if not note or "unet" in options:
         return None
     hub_options = {name: options[name] for name in HUB_OPTIONS if name in options}
@@ -55,4 +55,4 @@ def load_guide(pipe: "DDPMPipeline", location: str, options: dict[str, Any]) -> 
         logger.warning("The model's guide cannot be loaded, so it samples without one: %s", first_line(error))
         return None
     unet.register_to_config(_name_or_path="")
-    return Guide(lay_out(unet, torch.contiguous_format), note["steps"], note["scale"])
+    return Guide(lay_out(unet, torch.contiguous_format), note.steps, note.scale)

@@ -12,16 +12,15 @@ from diffusers import AutoencoderKL, UNet2DModel
 from diffusers.utils import logging as diffusers_logging
 from huggingface_hub import HfApi
 
+from ..config.options import ModelOptions
 from ..errors import InputError, first_line, flag, is_out_of_memory
 from ..images.decoding import diagnose
 from ..models.execution import lay_out
-from ..models.notes import read_note
 from ..runs.checkpoints import check_whole
 from ..runs.model_folder import ModelFolder
 from ..runs.names import INDEX, RUN_MARKER, SCHEDULER_CONFIG, STATE_JSON
 from ..runtime.devices import find_device
-from ..runtime.locations import locate
-from ..runtime.options import ModelOptions
+from ..runtime.names import locate
 from ..runtime.processes import start_processes
 from ..scheduler import DDPMScheduler
 from .pipeline import DDPMPipeline
@@ -155,7 +154,7 @@ def _check_weights(pipeline: DDPMPipeline) -> None:
         raise InputError(f"its network is a {type(pipeline.unet).__name__}, not a UNet2DModel")
     if pipeline.is_latent and not isinstance(pipeline.vqvae, AutoencoderKL):
         raise InputError(f"its autoencoder is a {type(pipeline.vqvae).__name__}, not an AutoencoderKL")
-    if read_note(pipeline.unet, "autoencoder") and not pipeline.is_latent:
+    if pipeline.info.autoencoder and not pipeline.is_latent:
         raise InputError("it is a latent model without its autoencoder, the folder vqvae")
     for name, parameter in pipeline.unet.named_parameters():
         if parameter.is_meta:

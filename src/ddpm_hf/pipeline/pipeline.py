@@ -13,22 +13,23 @@ from diffusers import AutoencoderKL, ImagePipelineOutput, SchedulerMixin, UNet2D
 from torch import Tensor
 
 from .. import samplers
+from ..config.options import SAMPLERS
 from ..diffusion import Diffusion
 from ..errors import InputError, RunError, check_choice, check_range, flag
-from ..images import Encoding, Given, to_pil, to_unit
+from ..images import Encoding, Given, read_batch, to_pil, to_unit
 from ..models import autoencoder
-from ..models.classes import as_list, class_names
+from ..models.classes import Classes, as_list, class_names
+from ..models.conditioning import Kind, for_sampling
 from ..models.execution import Network, NetworkCache, device_of
 from ..models.guide import Guide
-from ..models.notes import read_note
+from ..models.info import ModelInfo
 from ..models.pairing import Pairing
-from ..models.verdict import check_publishable, sources_of
-from ..runtime.choices import SAMPLERS
-from ..runtime.devices import compute_dtype
+from ..models.verdict import check_publishable
+from ..runtime.devices import compute_dtype, map_tensors, send
 from ..samplers import Denoiser, Sampler
 from ..scheduler import DDPMScheduler
 from ..unet import sample_shape
-from . import chains, conditions, figures, guidance, saving, tuning
+from . import chains, figures, guidance, saving, tuning
 from .chains import Generators
 from .editing import Edit
 
@@ -124,7 +125,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         edit = Edit.read(self, image, mask_image, strength)
         name = self._sampler_name(sampler, steps, edit)
         edited = {"image": edit.pictures, "mask_image": edit.mask} if edit else {}
-        paired = conditions.read_conditions(self, condition_image)
+        paired = self.read_conditions(condition_image)
         given = {"class_labels": as_list(class_labels), "condition_image": paired, "latents": latents}
         count = _batch_size(batch_size, **edited, **given)
         noise = chains.noise_source(self, generator, count)
@@ -171,10 +172,27 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         autoguidance_scale: float = 1.0,
     ) -> Denoiser:
         """The network as a function of x_t and t, for `count` pictures. The other arguments are those of a call."""
-        conditioning = conditions.conditioning_for(self, count, class_labels, condition_image)
-        unguided = conditions.unguided(self, conditioning, class_labels is not None, guidance_scale)
+        if guidance_scale != 1:
+            self.check_is_diffusion("be guided, beyond the guidance that distillation baked in")
+        if not self.class_names and any(label is not None for label in as_list(class_labels)):
+            raise InputError("class_labels were given, but this model has no classes")
+        arguments = {"class_labels": class_labels, "condition_image": self.read_conditions(condition_image)}
+        both = for_sampling(self.conditioning, arguments, count, self.picture_shape[1:], guidance_scale)
+        conditioning, unguided = map_tensors(lambda field: send(field, self.execution_device), both)
         network = guidance.autoguided(self, self.network(precision), autoguidance_scale)
         return Denoiser(network, conditioning, unguided, guidance_scale)
+
+    def read_conditions(self, given: Given | None) -> Tensor | None:
+        """Read `condition_image` as (B, C, H, W) in [0, 1] on the host, at the size of the model's conditions."""
+        pairing = self.pairing
+        if pairing is None and given is not None:
+            raise InputError(f"{flag('condition_image')} was given, but this model was not trained on paired pictures")
+        if pairing is None:
+            return None
+        if given is None:
+            raise InputError(f"this model was trained on paired pictures, and needs {flag('condition_image')}")
+        ranges = pairing.ranges or self.encoding.ranges
+        return (read_batch(given, pairing.shape(self.picture_shape[1:]), ranges, "condition_image") + 1) / 2
 
     def network(self, precision: str = "auto") -> Network:
         """The UNet on the fastest path at hand, as `network(x_t, t, conditioning)`."""
@@ -231,7 +249,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         saving.forget_local_names(self.components)
         folder = Path(save_directory).expanduser()
         # Stock uploads the whole folder, and a run's has previews and checkpoints that no check has passed.
-        is_guarded = push_to_hub and bool(sources_of(self.unet))
+        is_guarded = push_to_hub and bool(self.info.history.sources)
         with saving.writing_weights(folder):
             guidance.save_guide(self, folder)
             super().save_pretrained(
@@ -269,6 +287,16 @@ class DDPMPipeline(diffusers.DDPMPipeline):
         return {name: part for name, part in super().components.items() if part is not None}
 
     @property
+    def info(self) -> ModelInfo:
+        """What kind of model it is, and how it was trained."""
+        return ModelInfo.of(self.unet)
+
+    @property
+    def conditioning(self) -> list[Kind]:
+        """The kinds of conditioning that its network takes."""
+        return list(filter(None, [Classes(self.unet) if self.class_names else None, self.pairing]))
+
+    @property
     def is_latent(self) -> bool:
         """Whether it diffuses in an autoencoder's latent space."""
         return self.vqvae is not None
@@ -281,12 +309,12 @@ class DDPMPipeline(diffusers.DDPMPipeline):
     @property
     def student_steps(self) -> int | None:
         """The steps of a distilled student; None for any other model."""
-        return (read_note(self.unet, "student") or {}).get("steps")
+        return student.steps if (student := self.info.student) else None
 
     @property
     def pairing(self) -> Pairing | None:
         """What kind of `condition_image` a paired model takes; None for any other."""
-        return Pairing.of(self.unet)
+        return self.info.pairing
 
     @property
     def num_train_timesteps(self) -> int:
@@ -327,7 +355,7 @@ class DDPMPipeline(diffusers.DDPMPipeline):
     @property
     def encoding(self) -> Encoding:
         """How the model's training read its pictures."""
-        return Encoding.of(self.unet)
+        return self.info.encoding
 
     @property
     def execution_device(self) -> torch.device:

@@ -8,7 +8,6 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from ..models.notes import drop_local_names
 from ..runtime.storage import follow_umask
 
 _WEIGHTS = "*/diffusion_pytorch_model*.safetensors"
@@ -18,7 +17,6 @@ def forget_local_names(parts: dict[str, Any]) -> None:
     for part in parts.values():
         if part.config.get("_name_or_path"):
             part.register_to_config(_name_or_path="")
-    drop_local_names(parts["unet"])
 
 
 @contextmanager

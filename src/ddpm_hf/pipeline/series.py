@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..config.options import SAMPLERS, SamplingOptions
 from ..images import to_unit
 from ..models.classes import label_rows
-from ..runtime.choices import SAMPLERS
-from ..runtime.options import SamplingOptions
 from ..runtime.seeds import Purpose, addressed_generator
 from .chains import step_count
 from .pipeline import DDPMPipeline
@@ -69,7 +68,7 @@ class Series:
     def _draw(self, numbers: list[int], output_type: str) -> Any:
         options = self.options
         labels = [self.labels[number % len(self.labels)] for number in numbers] if self.labels else None
-        rows = None if labels is None else label_rows(self.pipeline.unet, labels, len(numbers))
+        rows = label_rows(self.pipeline.unet, labels, len(numbers)) if labels and self.pipeline.class_names else None
         if rows is None:
             generators = [addressed_generator(Purpose.SAMPLE, options.seed, number) for number in numbers]
         else:

@@ -8,9 +8,9 @@ import torch
 from ..errors import check_range
 from ..images import Given
 from ..models.classes import ClassIndex
-from ..models.notes import write_note
+from ..models.info import KEY
 from ..samplers import tuning
-from . import chains, conditions, guidance
+from . import chains, guidance
 
 if TYPE_CHECKING:
     from .pipeline import DDPMPipeline
@@ -48,11 +48,11 @@ def tune(
     x = chains.starting_noise(pipe, num_images, noise)
     classes = len(pipe.class_names)
     labels = [ClassIndex(number % classes) for number in range(num_images)] if classes else None
-    paired = conditions.read_conditions(pipe, condition_image)
+    paired = pipe.read_conditions(condition_image)
     paired = None if paired is None else paired[torch.arange(num_images) % len(paired)]
     denoiser = pipe.denoiser(num_images, precision, labels, 1.0, paired, guidance.usual_scale(pipe))
     fits = tuning.tune(denoiser, pipe.diffusion, x, step_counts, pipe.progress_options.get("disable", False))
     plans = {str(count): fit.plan.to_json() for count, fit in fits.items()}
     record = {"signature": chains.fit_signature(pipe, denoiser), "plans": plans} if plans else None
-    write_note(pipe.scheduler, "fast_sampler", record)
+    pipe.scheduler.register_to_config(**{KEY: {"fast_sampler": record} if record else {}})
     return fits

@@ -7,9 +7,9 @@ from typing import Any
 
 from PIL import Image
 
+from ..config.options import GRID_PICTURES
 from ..errors import InputError
-from ..models.notes import KEY
-from ..runtime.choices import GRID_PICTURES
+from ..models.info import KEY
 from . import names
 from .checkpoints import checkpoints, read_state
 from .file_list import Entry

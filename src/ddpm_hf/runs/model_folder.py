@@ -1,5 +1,6 @@
 """A folder with a model at its top."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import InputError, flag
+from ..models.info import ModelInfo
 from ..runtime.storage import checksum
 from . import legacy
 from .checkpoints import checkpoints, newest_whole
-from .names import CARD_BESIDE_README, INDEX, README, RUN_MARKER, SAMPLES, STATE_JSON, WEIGHTS
+from .names import CARD_BESIDE_README, INDEX, README, RUN_MARKER, SAMPLES, STATE_JSON, UNET_CONFIG, WEIGHTS
 from .output_folder import OutputFolder
 
 _CARD_NAMES = re.compile(r"README\.md|model_card(-\d+)?\.md")
@@ -53,6 +55,11 @@ class ModelFolder(OutputFolder):
         if listed or INDEX in self.file_list.entries:
             return listed[-1] if listed else None
         return legacy.card_name(self.root)
+
+    def read_info(self) -> ModelInfo:
+        """Return what the model at the top records; an empty record if there is no model."""
+        path = self.root / UNET_CONFIG
+        return ModelInfo.from_config(json.loads(path.read_bytes())) if path.is_file() else ModelInfo()
 
     def name_for_new_card(self) -> str:
         return README if self.is_free(README) else self.free_name(CARD_BESIDE_README)

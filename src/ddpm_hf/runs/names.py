@@ -20,7 +20,6 @@ LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "LICENCE", "LICENCE.md"
 RUN_MARKER = "ddpm_hf_run.json"  # in every folder that the trainer writes to
 LOG = "log.jsonl"
 PREVIEWS = "previews"
-TRACKER_PROJECT = "ddpm-hf"
 NEXT_RUN = "next-run"  # a run's log and previews, until it has a checkpoint and replaces what was there
 
 STATE_JSON = "training_state.json"

@@ -10,8 +10,8 @@ from typing import Any
 
 from PIL import Image
 
+from ..config.options import GRID_PICTURES
 from ..errors import InputError, flag
-from ..runtime.choices import GRID_PICTURES
 from . import legacy
 from .names import GRID, METADATA
 from .output_folder import OutputFolder

@@ -13,6 +13,7 @@ from typing import Any
 from PIL import Image
 
 from ..errors import InputError, flag
+from ..models.migrations import upgrade_settings
 from .checkpoints import check_whole, checkpoints, newest_whole, read_state, write_state
 from .file_list import Entry
 from .legacy import read_marker
@@ -28,22 +29,7 @@ _TRACKER_FILES = "events.out.tfevents."
 def read_run_state(checkpoint: Path) -> dict[str, Any]:
     """A checkpoint's state in today's format."""
     state = read_state(checkpoint)
-    if state["format_version"] < 2:
-        state |= {"settings": _settings_of_format_1(checkpoint, state)}
-    if state["format_version"] < 3:
-        state |= {"settings": {"autoguidance": False} | state["settings"]}
-    return state
-
-
-def _settings_of_format_1(checkpoint: Path, state: dict[str, Any]) -> dict[str, Any]:
-    # The first releases left some of the settings to the run's folder.
-    flags = {} if "checkpointing_steps" in state["settings"] else read_marker(checkpoint.absolute().parent)
-    # They took these where they had no effect, which is refused now.
-    for name in ("label_column", "image_column", "dataset_config_name"):
-        flags.pop(name, None)
-    implied = {"class_conditional": state["data"]["labels"] is not None, "has_own_loss": False}
-    implied |= {"augment": False, "allow_copies": False, "has_default_length": False}
-    return flags | implied | state["settings"]
+    return state | {"settings": upgrade_settings(state, read_marker(checkpoint.absolute().parent))}
 
 
 def _preview_name(step: int) -> str:

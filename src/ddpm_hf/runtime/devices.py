@@ -1,15 +1,16 @@
-"""Choosing a device and a precision, and moving tensors there."""
+"""Choosing a device and a precision, and moving tensors there in batches that fit."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import parse_flag_from_env
 from torch import Tensor
 
-from ..errors import InputError, check_choice, first_line, flag
-from .choices import PRECISIONS
+from ..config.options import PRECISIONS
+from ..errors import InputError, check_choice, first_line, flag, is_out_of_memory
 
 Nested = TypeVar("Nested")  # a tensor, None, or a tuple of those to any depth
 
@@ -98,3 +99,26 @@ def tensors_in(nested: Any) -> list[Tensor]:
     if isinstance(nested, tuple):
         return [tensor for part in nested for tensor in tensors_in(part)]
     return [nested] if isinstance(nested, Tensor) else []
+
+
+class Splitter:
+    """Takes at most `size` rows at once, and halves that for good whenever memory runs out."""
+
+    def __init__(self, size: int = 2**31) -> None:
+        self.size = size
+
+    def run(self, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        """`function(*inputs)`, whose tensors all have one row for each item."""
+        count = len(tensors_in(inputs)[0])
+        outputs: list[Tensor] = []
+        done = 0
+        while done < count:
+            size = min(self.size, count - done)
+            try:
+                outputs.append(function(*map_tensors(itemgetter(slice(done, done + size)), inputs)))
+                done += size
+            except (RuntimeError, MemoryError) as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                self.size = (size + 1) // 2
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

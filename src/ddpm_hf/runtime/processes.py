@@ -11,12 +11,12 @@ import psutil
 import torch
 import torch.distributed as distributed
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env
+from accelerate.utils import broadcast_object_list, gather, gather_object, get_int_from_env, parse_flag_from_env, reduce
 from torch import Tensor
 
+from ..config.options import DeviceOptions
 from ..errors import InputError, RunError, flag
 from .devices import find_device
-from .options import DeviceOptions
 
 T = TypeVar("T")
 # The other processes wait while the first decodes the data.
@@ -51,32 +51,29 @@ class Processes:
         return result  # type: ignore[return-value]
 
     def wait(self) -> None:
-        """Until all have come this far."""
+        """Wait until all have come this far."""
         self.largest(0)
 
     def largest(self, *values: float) -> list[float]:
-        """Each value's maximum over the processes. With several, the host waits for its device."""
+        """Return each value's maximum over the processes. With several, the host waits for its device."""
         if self.count == 1:
             return list(values)
         shared = torch.tensor(values, dtype=torch.float32, device=self.device)
-        distributed.all_reduce(shared, distributed.ReduceOp.MAX)
-        return shared.tolist()
+        return gather(shared[None]).amax(0).tolist()
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """`tensor`, averaged over the processes in place."""
-        if self.count > 1:
-            distributed.all_reduce(tensor.div_(self.count))
-        return tensor
+        """Average `tensor` over the processes, in place."""
+        return tensor if self.count == 1 else tensor.copy_(reduce(tensor, "mean"))
 
     def gather(self, items: list[T]) -> list[T]:
-        """The lists of all processes, joined in order."""
+        """Join the lists of all processes, in order."""
         return items if self.count == 1 else gather_object(items)
 
 
 def start_processes(options: DeviceOptions) -> Processes:
     """Join the other processes, if any, and give this one its share of the CPU."""
     asked = None if options.device is None else find_device(options.device)
-    launched = int(os.environ.get("WORLD_SIZE", 1))
+    launched = get_int_from_env(["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"], 1)
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or (launched > 1 and str(asked) == "cpu")
     had_group = distributed.is_available() and distributed.is_initialized()
     state = PartialState(cpu=on_cpu, timeout=GROUP_TIMEOUT)
@@ -85,6 +82,8 @@ def start_processes(options: DeviceOptions) -> Processes:
             f"{launched} processes were launched, but they would not be synchronised. "
             "Without GPUs, set ACCELERATE_USE_CPU=true before `accelerate launch`"
         )
+    if state.distributed_type == "XLA":
+        raise InputError("TPUs are not supported; launch on GPUs or CPUs")
     if launched > 1 and not had_group:
         atexit.register(_leave_group)  # not sooner, since a script may start several jobs
     if launched > 1 and asked is not None and (asked.type != state.device.type or ":" in str(options.device)):

@@ -16,7 +16,7 @@ class Purpose(IntEnum):
     HELD_OUT = 5
     SAMPLE = 6
     BOUND = 7
-    PEERS = 8
+    REFERENCES = 8
     CLASS_SAMPLE = 9
     AUGMENTATION = 10
     TRAJECTORIES = 11

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..models.conditioning import UNCONDITIONAL, Conditioning
-from ..models.guide import lead_away
+from ..models.guide import apply_guidance
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Denoiser:
         if isinstance(t, Tensor) and t.numel() > 1:
             t = t.repeat(2)
         output, unguided = self.network(torch.cat([x, x]), t, both).chunk(2)
-        return lead_away(output, unguided, self.guidance_scale, x.shape[1])
+        return apply_guidance(output, unguided, self.guidance_scale, x.shape[1])
 
 
 @dataclass

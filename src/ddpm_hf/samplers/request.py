@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..config.options import SAMPLERS
 from ..diffusion import Diffusion
 from ..errors import check_choice
-from ..runtime.choices import SAMPLERS
 from .loop import Sampler
 
 Noise = Callable[[Tensor], Tensor]  # standard normal noise shaped like its argument

@@ -1,14 +1,16 @@
-"""From gradients to new weights and their average, with no host synchronisation."""
+"""From gradients to new weights and their average, with no host synchronisation, and the schedules of both."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from diffusers import UNet2DModel
 from torch import Tensor, nn
 
-from ..runtime.devices import bf16_or_fp32
+from ..config.training import RunConfig
+from ..runtime.devices import DTYPES, bf16_or_fp32
 from .muon import Muon
-from .settings import RunSettings
 
 MUON_MOMENTUM = 0.85
 # Beside Muon, the few parameters that are left to Adam do best at a higher rate.
@@ -23,7 +25,7 @@ class Updater:
     It trains all of `network`, and averages the part under `network.unet` into `ema`.
     """
 
-    def __init__(self, network: nn.Module, ema: UNet2DModel, settings: RunSettings) -> None:
+    def __init__(self, network: nn.Module, ema: UNet2DModel, config: RunConfig) -> None:
         device = ema.device
         trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
         self.named = {name.removeprefix("unet."): parameter for name, parameter in trained.items()}
@@ -31,8 +33,8 @@ class Updater:
         averages = {name: average for name, average in ema.named_parameters() if name in self.named}
         self.averages = list(averages.values())
         self.averaged = [self.named[name] for name in averages]
-        self.max_norm = settings.max_grad_norm or float("inf")
-        self.scales_loss = settings.dtype == torch.float16
+        self.max_norm = config.max_grad_norm or float("inf")
+        self.scales_loss = DTYPES[config.precision] == torch.float16
         self.loss_scale = torch.tensor(FP16_SCALE if self.scales_loss else 1.0, device=device)
         self.bad_streak = torch.zeros((), device=device)
 
@@ -40,25 +42,25 @@ class Updater:
         layers = [name for name, module in network.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
         layers = [name.removeprefix("unet.") for name in layers]
         hidden = {f"{name}.weight" for name in layers if not name.endswith(("conv_in", "conv_out"))}
-        inner = hidden & self.named.keys() if settings.optimizer == "muon" else set()
+        inner = hidden & self.named.keys() if config.optimizer == "muon" else set()
         self.optimizers: list[Any] = [
             torch.optim.AdamW(
                 [{"params": [parameter for name, parameter in self.named.items() if name not in inner]}],
-                betas=(settings.adam_beta1, settings.adam_beta2),
-                eps=settings.adam_epsilon,
-                weight_decay=settings.adam_weight_decay,
+                betas=(config.adam_beta1, config.adam_beta2),
+                eps=config.adam_epsilon,
+                weight_decay=config.adam_weight_decay,
                 fused=True,
             )
         ]
         self.rate_factors = (ADAM_RATE_BESIDE_MUON, 1) if inner else (1,)
         if inner:
             matrices = [parameter for name, parameter in self.named.items() if name in inner]
-            products = torch.float32 if settings.dtype == torch.float32 else bf16_or_fp32(device)
-            self.optimizers.append(Muon(matrices, MUON_MOMENTUM, settings.adam_weight_decay, products))
+            products = torch.float32 if DTYPES[config.precision] == torch.float32 else bf16_or_fp32(device)
+            self.optimizers.append(Muon(matrices, MUON_MOMENTUM, config.adam_weight_decay, products))
 
     @torch.no_grad()
     def step(self, learning_rate: float | Tensor, ema_decay: float | Tensor) -> Tensor:
-        """Returns the gradient's norm before clipping. In a CUDA graph, both arguments are tensors."""
+        """Update the weights, and return the gradient's norm before clipping. A CUDA graph passes tensors."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norm = nn.utils.get_total_norm(gradients) / self.loss_scale
         bad = (~norm.isfinite()).float()
@@ -81,7 +83,7 @@ class Updater:
             optimizer.step()
 
     def _step_unless(self, bad: Tensor, learning_rate: float | Tensor, ema_decay: float | Tensor) -> None:
-        """The GPU decides whether to skip, so the host need not wait for it."""
+        """Step unless `bad`. The GPU decides, so the host need not wait for it."""
         for optimizer in self.optimizers:
             optimizer.found_inf = bad
             # Fused Adam computes the same either way, but complains unless this says where it is running.
@@ -92,7 +94,7 @@ class Updater:
         torch._foreach_add_(self.averages, torch._foreach_mul(self.averaged, 1 - kept))  # type: ignore[arg-type]
 
     def state_dict(self) -> dict[str, Tensor]:
-        """All that a resume needs beside the average, by name."""
+        """Return all that a resume needs beside the average, by name."""
         state = {"loss_scale": self.loss_scale, "bad_streak": self.bad_streak}
         for name, parameter in self.named.items():
             state[f"weights/{name}"] = parameter.detach()
@@ -110,7 +112,7 @@ class Updater:
         }
         for key, value in tensors.items():
             kind, _, name = key.partition("/")
-            if name not in self.named:  # not a parameter's, or of one that is no longer trained
+            if name not in self.named:  # a callback's, or of a parameter that is no longer trained
                 continue
             if kind == "weights":
                 self.named[name].copy_(value)
@@ -120,3 +122,49 @@ class Updater:
                 layout = parameter if kind.startswith("exp_avg") else value
                 restored = torch.empty_like(layout, device=parameter.device).copy_(value)
                 owners[parameter].state[parameter][kind] = restored
+
+
+# Where `inverse_sqrt` starts to fall, unless warm-up is longer. It never looks at the run's length,
+# so a run can be extended as it is.
+INVERSE_SQRT_KNEE = 1000
+DIFFUSERS_INV_GAMMA, DIFFUSERS_POWER = 1.0, 0.75
+
+
+@dataclass(frozen=True)
+class RateSchedule:
+    peak: float
+    shape: str
+    warmup: int
+
+    def at(self, step: int, progress: float) -> float:
+        """Return the rate. `progress` is the share of the run's steps or minutes that is spent before this step."""
+        if self.shape != "constant" and step <= self.warmup:
+            return self.peak * step / self.warmup
+        if self.shape.startswith("constant"):
+            return self.peak
+        if self.shape == "inverse_sqrt":
+            return self.peak * min(1.0, math.sqrt(max(INVERSE_SQRT_KNEE, self.warmup) / step))
+        warm = progress * self.warmup / max(1, step - 1)
+        decayed = min(1.0, (progress - warm) / max(1e-12, 1 - warm))
+        # As diffusers' script calls them, `polynomial` has power 1 and `cosine_with_restarts` one cycle.
+        return self.peak * ((1 + math.cos(math.pi * decayed)) / 2 if self.shape.startswith("cosine") else 1 - decayed)
+
+
+@dataclass(frozen=True)
+class EmaSchedule:
+    largest: float
+    exponent: int | None  # of the power-function EMA (Karras et al. 2024); None for a constant decay
+    inv_gamma: float | None = None
+    power: float | None = None
+    keeps_start: bool = False  # a pretrained start is worth its share; a random one is not
+
+    def at(self, step: int) -> float:
+        if self.inv_gamma is not None or self.power is not None:
+            power = DIFFUSERS_POWER if self.power is None else self.power
+            return min(self.largest, 1 - (1 + (step - 1) / (self.inv_gamma or DIFFUSERS_INV_GAMMA)) ** -power)
+        if self.exponent is not None:
+            return min(self.largest, (1 - 1 / step) ** (self.exponent + 1))
+        if self.keeps_start or self.largest == 1:
+            return self.largest
+        # The constant decay's average with the start's share taken out, as in Adam's bias correction.
+        return 1 - (1 - self.largest) / (1 - self.largest**step)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .config import RunConfig, TrainConfig
+from ..config.training import RunConfig, TrainConfig
 
 CIFAR_PIXELS = 32 * 32
 LARGEST_FOR_CIFAR_NETWORK = 64 * 64

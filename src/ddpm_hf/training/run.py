@@ -1,48 +1,32 @@
-"""A run of any task: check everything, claim the folder, train, export and push."""
+"""`open_run`: what every run needs before it has a model. That is its Accelerator, its folder and its checkpoint."""
 
-import logging
+import json
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
-from functools import partial
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic
 
-from accelerate.utils import parse_flag_from_env
-from safetensors.torch import load_file
+import torch
+import xxhash
+from accelerate import Accelerator
 
-from ..errors import InputError, RunError, flag
-from ..hub.card import SavedModel
-from ..hub.origin import Origin
+from ..config.resolving import Config, report_changes, with_checkpoint, with_recipe
+from ..config.training import DistillConfig, RunConfig
+from ..errors import InputError, flag
+from ..hub.card import LICENCE_KEYS
 from ..hub.repository import Repository, find_token
-from ..hub.upload import check_pushable, failed_push, push_to
-from ..models.verdict import unchecked_error, uncleared_sources, verdict_of
-from ..runs.names import STATE_TENSORS, WEIGHTS, model_files
+from ..models.info import update_training
+from ..pipeline.loading import load_pipeline
+from ..pipeline.pipeline import DDPMPipeline
+from ..runs.names import STATE_JSON
 from ..runs.run_folder import RunFolder, read_run_state
 from ..runtime.exits import forgiving_output
 from ..runtime.processes import Processes, start_processes
-from .callbacks.base import TrainCallback
-from .callbacks.checkpoints import Checkpoints
-from .callbacks.export import Export
-from .callbacks.logs import FileLog, Tracker, check_tracker
-from .callbacks.previews import Previews
-from .callbacks.progress import Progress
-from .callbacks.writer import CheckpointWriter
-from .config import RunConfig
-from .settings import Config, RunSettings, fill_in, has_length
-from .state import TrainState
-from .step import Stepper
-from .tasks.base import Task
-from .trainer import Trainer
-
-logger = logging.getLogger(__name__)
-
-_SHARDING = {
-    "FSDP": "ACCELERATE_USE_FSDP",
-    "DeepSpeed": "ACCELERATE_USE_DEEPSPEED",
-    "Megatron-LM": "ACCELERATE_USE_MEGATRON_LM",
-}
+from .launch import check_launch, check_tracker, choose_precision, own_accelerator, with_accelerator_flags
 
 
 @dataclass(frozen=True)
@@ -65,153 +49,120 @@ class TrainResult:
     repo_id: str | None
     already_finished: bool = False
 
+    @cached_property
+    def pipeline(self) -> DDPMPipeline:
+        """The exported model, loaded on first use."""
+        return load_pipeline(self.output_dir)
 
-@dataclass(frozen=True)
-class Start(Generic[Config]):
-    """What a task is set up from."""
 
-    config: Config  # with all that was left out filled in
+@dataclass
+class Run(Generic[Config]):
+    """One call of `train` or `distill`. Only the first process writes to `folder`, and only it has a `repository`."""
+
+    config: Config
+    accelerator: Accelerator
     processes: Processes
-    is_length_given: bool  # by this call, and not by the run's earlier settings
+    folder: RunFolder
+    repository: Repository | None
+    is_batch_given: bool
     checkpoint: Path | None = None
-    earlier: dict[str, Any] = field(default_factory=dict)  # that checkpoint's state
+    resumed: dict[str, Any] = field(default_factory=dict)  # that checkpoint's position, settings and data
+
+    @property
+    def has_steps_left(self) -> bool:
+        return not self.resumed or self.config.progress(self.resumed["step"], self.resumed["seconds"]) < 1
+
+    def apply_recipe(self, recipe: dict[str, Any]) -> None:
+        """Decide every flag that is still open."""
+        self.config = with_recipe(self.config, recipe)
+        if self.resumed:
+            self.config = report_changes(self.config, self.resumed)
+
+    def record_settings(self, pipeline: DDPMPipeline) -> None:
+        """Note in the model how it is being trained."""
+        config, device = self.config, self.processes.device
+        hardware = f"{torch.get_num_threads()}-thread CPU" if device.type == "cpu" else device.type
+        if device.type == "cuda":
+            hardware = torch.cuda.get_device_name(device)
+        update_training(
+            pipeline.unet,
+            batch_size=config.pictures_per_step,
+            ema=config.use_ema,
+            hardware=hardware if config.processes == 1 else f"{config.processes} x {hardware}",
+            optimizer=config.optimizer,
+            learning_rate=config.learning_rate,
+            precision=config.precision,
+        )
+        if config.license and config.license != pipeline.info.history.license:
+            update_training(pipeline.unet, **dict.fromkeys(LICENCE_KEYS) | {"license": config.license})
 
 
-def run_task(
-    config: Config,
-    kind: type[RunSettings],
-    set_up: Callable[[Start[Config]], Task],
-    source_model: str | os.PathLike | None,
-    callbacks: Sequence[TrainCallback],
-) -> TrainResult:
-    """`set_up` makes the task, with settings of this `kind`. `source_model` is any model that it starts from."""
-    _check_launch(callbacks)
+def run_id(*start: Any) -> str:
+    """Name a run by what it starts from, so that the same command on the same inputs repeats the name."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(start).encode())
+
+
+@contextmanager
+def open_run(config: Config, accelerator: Accelerator | None, base: str | os.PathLike | None) -> Iterator[Run[Config]]:
+    """Start the processes, lock the folder and find the checkpoint. `base` is any model that the run starts from."""
+    check_launch(accelerator)
+    config = with_accelerator_flags(config, accelerator)
     processes = start_processes(config)
     folder = RunFolder(config.output_dir)
-    is_batch_chosen = config.train_batch_size is not None
-    is_length_given = has_length(config)
     with ExitStack() as cleanup:
         cleanup.enter_context(forgiving_output())
 
         def claim() -> tuple[Path | None, dict[str, Any]]:
             cleanup.enter_context(folder)
-            checkpoint = folder.find_checkpoint(
-                config.resume_from_checkpoint, config.overwrite_output_dir, source_model
-            )
+            checkpoint = folder.find_checkpoint(config.resume_from_checkpoint, config.overwrite_output_dir, base)
             return checkpoint, read_run_state(checkpoint) if checkpoint else {}
 
-        checkpoint, earlier = processes.on_main(claim)
-        config = fill_in(config, kind, earlier.get("settings", {}), processes.count)
+        checkpoint, resumed = processes.on_main(claim)
+        if checkpoint:
+            _check_same_command(config, resumed)
+            checkpoint = _share_checkpoint(checkpoint, resumed, processes, cleanup)
+        is_batch_given = config.train_batch_size is not None
+        config = with_checkpoint(config, resumed.get("settings", {}), processes.count)
+        check_tracker(config)
         start_processes(config)  # for the threads of a resumed run
-        check_tracker(config.logger)
-        repository = _repository(config, processes)
-        task = set_up(Start(config, processes, is_length_given, checkpoint, earlier))
-        folder.protect(task.input_files())
-        position = [earlier[name] for name in ("step", "seen", "seconds") if earlier]
-        state = TrainState(task.pipeline, task.settings, folder.root, *position)
-
-        is_finished = checkpoint is not None and processes.on_main(
-            partial(_is_finished, folder, checkpoint, earlier, state)
+        logging_dir = os.path.relpath(os.path.join(config.output_dir, config.logging_dir), config.output_dir)
+        config = replace(config, logging_dir=logging_dir, precision=choose_precision(config, processes.device))
+        accelerator = accelerator or cleanup.enter_context(own_accelerator(config))
+        yield Run(
+            config, accelerator, processes, folder, _repository(config, processes), is_batch_given, checkpoint, resumed
         )
-        if is_finished:
-            logger.info("This run finished at step %d, so nothing changes; to go on, give a longer length", state.step)
-        else:
-            trainer = Trainer(Stepper(task, processes, is_batch_chosen), state, agrees_every_step=bool(callbacks))
-            tensors = load_file(checkpoint / STATE_TENSORS) if checkpoint else {}
-            processes.wait()  # all have read the checkpoint before its folder changes
-            processes.on_main(partial(_begin, folder, checkpoint, task, state, config.command, repository))
-            if processes.is_main:
-                trainer.callbacks = [*_own_callbacks(trainer, folder, repository, bool(callbacks), cleanup), *callbacks]
-            if tensors:
-                trainer.load_state_dict(tensors)
-                tensors.clear()  # a mapped file cannot be pruned on Windows
-            trainer.run()
-        # The other processes wait here, so that the model exists when they return.
-        held_out_loss, repo_id = processes.on_main(lambda: _publish(repository, folder))
-    return TrainResult(folder.root, state.step, state.seconds, held_out_loss, repo_id, is_finished)
 
 
-def _check_launch(callbacks: Sequence[TrainCallback]) -> None:
-    for callback in callbacks:
-        if not isinstance(callback, TrainCallback):
-            raise InputError(f"callbacks must be instances of ddpm_hf.TrainCallback; got {callback!r}")
-    for name, variable in _SHARDING.items():
-        if parse_flag_from_env(variable):
-            raise InputError(f"{name} shards the model; launch with plain data parallelism")
-    if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
-        raise InputError(
-            f"give {flag('gradient_accumulation_steps')} to the script, not to `accelerate launch` or its config"
-        )
+def _check_same_command(config: RunConfig, resumed: dict[str, Any]) -> None:
+    was_distilling = "teacher" in resumed["data"]
+    if was_distilling and not isinstance(config, DistillConfig):
+        raise InputError("cannot resume: the checkpoint is of a distillation, which only distill continues")
+    if isinstance(config, DistillConfig) and not was_distilling:
+        raise InputError(f"cannot resume: the checkpoint is not of a distillation; choose another {flag('output_dir')}")
+
+
+def _share_checkpoint(checkpoint: Path, resumed: dict[str, Any], processes: Processes, cleanup: ExitStack) -> Path:
+    """Return the checkpoint, or a temporary copy of it on a machine that does not see the first one's disk."""
+    state = checkpoint / STATE_JSON
+    expected = processes.on_main(state.read_bytes)
+    is_missing = not state.is_file() or state.read_bytes() != expected
+    if not processes.largest(is_missing)[0]:
+        return checkpoint
+    local = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) if is_missing else checkpoint
+    for name in (*resumed["files"], STATE_JSON):
+        content = processes.on_main((checkpoint / name).read_bytes)
+        if is_missing:
+            (local / name).parent.mkdir(exist_ok=True)
+            (local / name).write_bytes(content)
+    return local
 
 
 def _repository(config: RunConfig, processes: Processes) -> Repository | None:
-    """For the first process. Only the token is checked: nothing is created until the data is known to be good."""
+    """Return where to push. Only the token is checked: nothing is created until the data is known to be good."""
     if not config.push_to_hub:
         return None
     processes.on_main(lambda: bool(find_token(config.hub_token)))  # so that all processes stop if there is none
     if not processes.is_main:
         return None
     name = config.hub_model_id or Path(config.output_dir).resolve().name
-    return Repository(
-        name, bool(config.hub_private_repo), config.hub_token, config.hub_overwrite, bool(config.allow_copies)
-    )
-
-
-def _is_finished(folder: RunFolder, checkpoint: Path, earlier: dict[str, Any], state: TrainState) -> bool:
-    """No step is left, and the last export was made. Earlier releases did not record that, but drew its samples."""
-    if state.progress < 1 or not folder.ends_with(checkpoint, state.step):
-        return False
-    if state.settings.allow_copies != earlier["settings"]["allow_copies"]:  # another state may be exported now
-        return False
-    model = SavedModel.read(folder.root)
-    is_last_state = model.training.get("steps") == state.step and folder.has_weights_of(checkpoint)
-    is_chosen_state = model.training.get("run_steps") == state.step and folder.exists(WEIGHTS)
-    return (is_last_state or is_chosen_state) and model.training.get("finished", model.has_samples)
-
-
-def _begin(
-    folder: RunFolder,
-    checkpoint: Path | None,
-    task: Task,
-    state: TrainState,
-    command: str,
-    repository: Repository | None,
-) -> None:
-    """The last checks, and then the folder is this run's."""
-    files = model_files(state.pipeline.is_latent, getattr(state.settings, "autoguidance", False))
-    folder.check_room(files, state.step, state.settings.max_train_steps)
-    if repository and not repository.allows_copies:
-        unet = state.pipeline.unet
-        for source in uncleared_sources(unet, verdict_of(unet, state.pipeline.guide)):
-            if task.source is None or source.digest != task.source.digest:  # this run's checks will not clear it
-                raise unchecked_error(source)
-    if repository:
-        check_pushable(repository, state.pipeline, Origin.of(str(folder.root)) if folder.continues else None)
-    flags = {name: value for name, value in asdict(state.settings).items() if name != "logging_dir"}
-    folder.begin(checkpoint, state.step, {"command": command, **flags})
-
-
-def _own_callbacks(
-    trainer: Trainer, folder: RunFolder, repository: Repository | None, has_others: bool, cleanup: ExitStack
-) -> list[TrainCallback]:
-    tracker = Tracker(folder, trainer.extras)
-    progress = Progress()
-    writer = CheckpointWriter(folder, repository.id if repository else trainer.state.settings.hub_model_id)
-    for close in (tracker.close, progress.close, writer.wait):
-        cleanup.callback(close)
-    checkpoints = Checkpoints(trainer, writer, waits=has_others)
-    previews = Previews(trainer)
-    export = Export(trainer, checkpoints, previews, repository)
-    records = [FileLog(folder, trainer.extras), tracker, progress]
-    return [*records, *trainer.task.callbacks(trainer), checkpoints, previews, export]
-
-
-def _publish(repository: Repository | None, folder: RunFolder) -> tuple[float | None, str | None]:
-    """The model's held-out loss, and where it was pushed."""
-    held_out_loss = SavedModel.read(folder.root).training.get("held_out_loss")
-    if repository is None:
-        return held_out_loss, None
-    try:
-        return held_out_loss, push_to(repository, folder.root)
-    except InputError as error:
-        raise RunError(f"{failed_push(repository, folder.root)}: {error}") from error
+    return Repository(name, config.hub_private_repo, config.hub_token, config.hub_overwrite, config.allow_copies)

@@ -1,22 +1,23 @@
 """One optimizer step of any task: its passes, their gradients and the update."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import InputError, first_line, flag, is_out_of_memory
-from ..runtime.devices import exact_fp32, map_tensors
+from ..models.execution import Graph
+from ..runtime.devices import exact_fp32, map_tensors, send
 from ..runtime.processes import Processes
 from ..runtime.seeds import Purpose, addressed_seed
-from .graphed import GraphedStep
-from .optimizers import Updater
-from .schedules import EmaSchedule, RateSchedule
-from .tasks.base import Batch, Task
+from .optimizers import EmaSchedule, RateSchedule, Updater
+from .run import Run
+from .task import Batch, Task
 
 logger = logging.getLogger(__name__)
 
@@ -25,97 +26,95 @@ RESERVED_COPIES = 4
 
 
 class Stepper:
-    """Takes the steps of `task`. `is_batch_chosen` says that the user set the batch, which is then not split."""
+    """Takes the steps of `task`, through the run's accelerator."""
 
-    def __init__(self, task: Task, processes: Processes, is_batch_chosen: bool) -> None:
+    def __init__(self, task: Task, run: Run) -> None:
         self.task = task
-        self.processes = processes
-        self.settings = settings = task.settings
-        self.updater = Updater(task.network, task.pipeline.unet, settings)
-        self.rates = RateSchedule(settings.learning_rate, settings.lr_scheduler, settings.lr_warmup_steps)
+        self.accelerator = run.accelerator
+        self.processes = run.processes
+        self.config = config = task.config
+        self.updater = Updater(task.network, task.pipeline.unet, config)
+        self.rates = RateSchedule(config.learning_rate, config.lr_scheduler, config.lr_warmup_steps)
         self.decays = EmaSchedule(
-            settings.ema_max_decay * settings.use_ema,
-            settings.ema_exponent,
-            settings.ema_inv_gamma,
-            settings.ema_power,
-            keeps_start=settings.network == "pretrained",
+            config.ema_max_decay * config.use_ema,
+            config.ema_exponent,
+            config.ema_inv_gamma,
+            config.ema_power,
+            keeps_start=config.network == "pretrained",
         )
         # False from the start of an update until the trainer has counted the step; such a state must not be saved.
         self.is_between_steps = True
-        self.pieces = 1  # into which each pass is split
+        self.micro_batches = 1  # into which each pass is split
         self.network: Any = task.network
-        self.parallel: DistributedDataParallel | None = None
         self.graphed: GraphedStep | None = None
 
-        if settings.gradient_checkpointing:
+        if config.gradient_checkpointing:
             task.network.unet.enable_gradient_checkpointing()
         if task.device.type != "cpu":  # a CPU's memory does not run out with an error
-            self._fit_memory(is_batch_chosen)
+            self._fit_memory(run.is_batch_given)
         if can_record(task):
-            self.graphed = GraphedStep(self.updater, processes)
-        elif processes.count > 1:
-            self.network = self.parallel = DistributedDataParallel(task.network)
-        if settings.compile:
+            self.graphed = GraphedStep(self.updater, run.processes)
+        else:  # it averages the gradients, and compiles if the launcher asked for that
+            self.network = self.accelerator.prepare_model(task.network, device_placement=False)
+            self.accelerator._models.remove(task.network)  # or a caller's own `save_state` would save it too
+        if config.compile:
             self._compile()
 
     def step(self, step: int, images_seen: int, progress: float) -> dict[str, Tensor | float]:
-        """Optimizer step `step`, counted from 1, with `progress` of the run spent before it."""
+        """Take optimizer step `step`, counted from 1, with `progress` of the run spent before it."""
         loss = torch.zeros((), device=self.task.device)
-        passes = self.settings.gradient_accumulation_steps
+        passes = self.config.gradient_accumulation_steps
         for index in range(passes):
-            pieces = self._pieces(step, images_seen, index * self.processes.count + self.processes.index)
-            for number, piece in enumerate(pieces, 1):
-                is_last = index == passes - 1 and number == len(pieces)
-                with nullcontext() if is_last else self._without_sync():
-                    loss += self._add_gradients(piece)
+            parts = self._micro_batches(step, images_seen, index * self.processes.count + self.processes.index)
+            for number, part in enumerate(parts, 1):
+                is_last = index == passes - 1 and number == len(parts)
+                with nullcontext() if is_last else self.accelerator.no_sync(self.network):
+                    loss += self._add_gradients(part)
         rate = self.rates.at(step, progress)
         decay = self.decays.at(step)
         self.is_between_steps = False
         grad_norm = (self.graphed or self.updater).step(rate, decay)
         return {"loss": loss, "grad_norm": grad_norm, "lr": rate, "ema_decay": decay}
 
-    def _pieces(self, step: int, images_seen: int, slot: int) -> list[Batch]:
-        """The pictures, timesteps and noise of a pass do not depend on how it is split."""
+    def _micro_batches(self, step: int, images_seen: int, slot: int) -> list[Batch]:
+        """Split a pass. Its pictures, timesteps and noise do not depend on how it is split."""
         device = self.task.device
         generator = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
-        generator.manual_seed(addressed_seed(Purpose.NOISE, self.settings.seed, step, slot))
+        generator.manual_seed(addressed_seed(Purpose.NOISE, self.config.seed, step, slot))
         batch = self.task.batch(step, images_seen, slot)
-        size = self.settings.train_batch_size // self.pieces
-        parts = [itemgetter(slice(number * size, (number + 1) * size)) for number in range(self.pieces)]
+        size = self.config.train_batch_size // self.micro_batches
+        parts = [itemgetter(slice(number * size, (number + 1) * size)) for number in range(self.micro_batches)]
         return [batch._replace(rows=map_tensors(part, batch.rows)) for part in parts]
 
-    def _without_sync(self) -> AbstractContextManager[Any]:
-        return self.parallel.no_sync() if self.parallel else nullcontext()
-
     def _add_gradients(self, batch: Batch) -> Tensor:
-        """Returns the batch's share of the step's loss."""
-        with exact_fp32(self.settings.dtype, self.task.device):
+        """Run a micro-batch forwards and backwards, and return its share of the step's loss."""
+        with exact_fp32(self.task.dtype, self.task.device):
             if self.graphed:
                 return self.graphed.backward(self._backward, batch, self.task.phase)
             return self._backward(batch)
 
     def _backward(self, batch: Batch) -> Tensor:
-        loss = self.task.loss(self.network, batch) / (self.settings.gradient_accumulation_steps * self.pieces)
+        loss = self.task.loss(self.network, batch) / (self.config.gradient_accumulation_steps * self.micro_batches)
         (loss * self.updater.loss_scale).backward()
         return loss.detach()
 
-    def _rehearse(self) -> None:
-        """One piece's forward and backward pass, which leaves no trace."""
+    def _dry_run(self) -> None:
+        """Run one micro-batch forwards and backwards, and leave no trace."""
         try:
-            with self._without_sync():
-                self._add_gradients(self._pieces(1, 0, self.processes.index)[0])
+            with self.accelerator.no_sync(self.network):
+                self._add_gradients(self._micro_batches(1, 0, self.processes.index)[0])
         finally:
             self.task.network.zero_grad()
 
-    def _fit_memory(self, is_batch_chosen: bool) -> None:
+    def _fit_memory(self, is_batch_given: bool) -> None:
         """Split passes until they fit, and recompute activations if a single picture does not."""
-        size = self.settings.train_batch_size
+        size = self.config.train_batch_size
         unet = self.task.network.unet
-        splits = [pieces for pieces in range(1, size + 1) if size % pieces == 0]
-        for self.pieces in splits:
+        splits = [parts for parts in range(1, size + 1) if size % parts == 0]
+        for self.micro_batches in splits:
             if self._fits():
                 break
-            if is_batch_chosen and size > 1:
+            if is_batch_given and size > 1:
                 raise InputError(
                     f"{flag('train_batch_size', size)} does not fit the memory of {self.task.device}; leave it out, "
                     f"or lower it and raise {flag('gradient_accumulation_steps')}"
@@ -128,16 +127,16 @@ class Stepper:
                     f"choose a smaller {flag('model')}"
                 )
             logger.info("To fit the memory, activations are recomputed")
-        if self.pieces > 1:
-            logger.info("To fit the memory, each batch of %d runs in %d passes", size, self.pieces)
+        if self.micro_batches > 1:
+            logger.info("To fit the memory, each batch of %d runs in %d passes", size, self.micro_batches)
 
     def _fits(self) -> bool:
-        """On every process."""
+        """Tell whether a micro-batch fits the memory of every process."""
         values = RESERVED_COPIES * sum(parameter.numel() for parameter in self.updater.parameters)
         has_failed = False
         try:
             reserve = torch.empty(values, device=self.task.device)
-            self._rehearse()
+            self._dry_run()
             del reserve
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -146,17 +145,72 @@ class Stepper:
         return not self.processes.largest(has_failed)[0]
 
     def _compile(self) -> None:
-        """Before the run's clock starts."""
+        """Compile the network, before the run's clock starts."""
         logger.info("Compiling the network, which may take minutes that do not count as training")
-        eager = self.network
+        eager, is_launchers = self.network, self.accelerator.state.dynamo_plugin.backend != "NO"
         try:
-            self.network = torch.compile(eager, dynamic=False)
-            self._rehearse()
+            self.network = eager if is_launchers else torch.compile(eager, dynamic=False)
+            self._dry_run()
         except Exception as error:  # a missing compiler, header or Triton each fail their own way
+            if is_launchers:
+                raise InputError(f"cannot compile with Accelerate's dynamo_backend: {first_line(error)}") from error
             logger.warning("Cannot compile (%s); going on without that", first_line(error))
             self.network = eager
 
 
 def can_record(task: Task) -> bool:
-    """Recomputing activations saves and restores the generator's state, which a graph cannot record."""
+    """Tell whether a CUDA graph can replay the step. Recomputed activations restore a generator, which it cannot."""
     return task.can_be_recorded and task.network.fused and not task.network.unet.is_gradient_checkpointing
+
+
+# Gradients start at multiples of this many values, so that PyTorch's list kernels can use wide loads.
+ALIGNMENT = 4
+
+
+class GraphedStep:
+    """Passes add their gradients into one flat buffer, whose address both graphs know.
+
+    DistributedDataParallel's hooks would not run in a replay, so processes average that buffer themselves.
+    """
+
+    def __init__(self, updater: Updater, processes: Processes) -> None:
+        self.updater = updater
+        self.processes = processes
+        self.parameters = updater.parameters
+        self.device = self.parameters[0].device
+        sizes = [-(-parameter.numel() // ALIGNMENT) * ALIGNMENT for parameter in self.parameters]
+        self.flat = torch.zeros(sum(sizes), device=self.device)
+        self.gradients = [
+            part.as_strided(parameter.shape, parameter.stride())
+            for part, parameter in zip(self.flat.split(sizes), self.parameters)
+        ]
+        self.pass_graph = Graph(self.device)
+        self.update_graph = Graph(self.device)
+        self.phase: Hashable = None
+
+    def backward(self, one_pass: Callable[[Batch], Tensor], batch: Batch, phase: Hashable) -> Tensor:
+        """Call `one_pass`, which fills each parameter's `grad` and returns the loss. A new `phase` records it anew."""
+        if phase != self.phase:
+            self.pass_graph = Graph(self.device)
+            self.phase = phase
+        on_device = map_tensors(partial(send, device=self.device), batch)
+        return self.pass_graph.run(partial(self._accumulate, one_pass), on_device)
+
+    def step(self, learning_rate: float, ema_decay: float) -> Tensor:
+        """Average the gradients over the processes, and do as `Updater.step`."""
+        self.processes.mean(self.flat)
+        return self.update_graph.run(self._update, send(torch.tensor([learning_rate, ema_decay]), self.device))
+
+    def _accumulate(self, one_pass: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        loss = one_pass(batch)
+        torch._foreach_add_(self.gradients, [parameter.grad for parameter in self.parameters])  # type: ignore[misc]
+        for parameter in self.parameters:
+            parameter.grad = None
+        return loss
+
+    def _update(self, rate_and_decay: Tensor) -> Tensor:
+        for parameter, gradient in zip(self.parameters, self.gradients):
+            parameter.grad = gradient
+        norm = self.updater.step(*rate_and_decay.unbind())
+        self.flat.zero_()
+        return norm

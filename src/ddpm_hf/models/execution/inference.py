@@ -8,8 +8,7 @@ import xxhash
 from diffusers import UNet2DModel
 from torch import Tensor, nn
 
-from ...runtime.devices import exact_fp32, send
-from ...runtime.memory import Splitter
+from ...runtime.devices import Splitter, exact_fp32, send
 from ..conditioning import UNCONDITIONAL, Conditioning
 from .graphs import Graph
 from .hardware import runs_fused, runs_packed

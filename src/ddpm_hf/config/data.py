@@ -1,0 +1,84 @@
+"""Where the pictures are, and how to read them."""
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InputError, check_range, flag
+from .options import CHANNEL_COUNTS, Options, option
+
+MAX_RESOLUTION = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Options):
+    """Where the pictures are and how to read them: the data flags of the commands, under the same names."""
+
+    train_data_dir: str | Path | None = option(None, "a folder of pictures, searched to any depth", group="data")
+    dataset_name: str | Path | None = option(None, "a Hub dataset id, or a local folder, archive, table or array")
+    dataset_config_name: str | None = option(None, "the dataset's configuration, if it has several", resume="kept")
+    split: str | None = option(None, "the split to read (default: train, or the only one)", resume="kept")
+    image_column: str | None = option(None, "the column of pictures, if there are several", resume="kept")
+    label_column: str | None = option(None, "the column of classes, if there are several", resume="kept")
+    condition_dir: str | Path | None = option(None, "a folder with each picture's condition, under the same name")
+    condition_column: str | None = option(None, "the column with each picture's condition", resume="kept")
+    resolution: str | int | tuple[int, int] | None = option(
+        None, "SIDE or HEIGHTxWIDTH (default: the pictures' own size up to 256, otherwise 64, or 128 on latents)"
+    )
+    channels: int | None = option(
+        None, "1 is grey, 3 colour, 4 keeps alpha (default: grey if every picture is)", choices=CHANNEL_COUNTS
+    )
+    center_crop: bool = option(
+        True, "crop about the centre; otherwise at random, each time a picture is used", resume="kept"
+    )
+    value_range: str | tuple[float, float] | None = option(
+        None, "LOW,HIGH: the stored values that are black and white (default: the files' own)", resume="kept"
+    )
+    preserve_input_precision: bool = option(
+        False, "keep 16 bits of deep pictures, and write samples as deep", resume="kept"
+    )
+    skip_damaged: bool = option(False, "leave out pictures that cannot be read, instead of stopping", resume="kept")
+    cache_dir: str | Path | None = option(None, "for downloads and decoded pictures (default: HF_HOME)")
+    dataloader_num_workers: int = option(
+        0, "threads that decode pictures; 0 picks for you", resume="kept", within=(0, 256)
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dataset_name is not None and self.train_data_dir is not None:
+            raise InputError(f"{flag('train_data_dir')} has no effect beside {flag('dataset_name')}; give one of them")
+        if self.condition_dir and self.condition_column:
+            raise InputError(
+                f"{flag('condition_dir')} and {flag('condition_column')} each name the conditions; give one"
+            )
+        if self.skip_damaged and (self.condition_dir or self.condition_column):
+            raise InputError(f"{flag('skip_damaged', True)} cannot keep pairs together; remove damaged pairs yourself")
+        self.given_range  # noqa: B018
+        for side in self.size or ():
+            check_range(flag("resolution"), side, 1, MAX_RESOLUTION, whole=True)
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """`resolution` as (height, width)."""
+        if self.resolution is None or isinstance(self.resolution, tuple):
+            return self.resolution
+        match = re.fullmatch(r"(\d+)(?:[x,](\d+))?", str(self.resolution).lower())
+        if not match:
+            raise InputError(f"{flag('resolution')} must look like 64 or 48x64; got {self.resolution!r}")
+        return int(match[1]), int(match[2] or match[1])
+
+    @property
+    def given_range(self) -> tuple[float, float] | None:
+        """`value_range` as (low, high)."""
+        if self.value_range is None:
+            return None
+        parts = re.split(r",|:|\.\.", self.value_range) if isinstance(self.value_range, str) else self.value_range
+        with suppress(ValueError, TypeError):
+            low, high = map(float, parts)
+            if -math.inf < low < high < math.inf:
+                return low, high
+        raise InputError(
+            f"{flag('value_range')} must look like 0,4095, with the lower value first; got {self.value_range!r}"
+        )

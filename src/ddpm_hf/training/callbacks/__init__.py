@@ -1,1 +1,0 @@
-"""All that the first process does beside training."""

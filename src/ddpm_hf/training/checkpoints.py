@@ -1,0 +1,157 @@
+"""Writing checkpoints in the background. Each is also a model folder that stock diffusers opens."""
+
+import copy
+import math
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ..errors import UnsavedError, first_line, flag
+from ..hub.export import export
+from ..hub.repository import Repository
+from ..pipeline.pipeline import DDPMPipeline
+from ..runs.names import MODEL_FILES, OPTIONAL_MODEL_FILES, STATE_TENSORS
+from ..runs.run_folder import RunFolder
+from ..runtime.storage import follow_umask
+from .callbacks import CALLBACK_PREFIX, TrainState
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def _what_is_kept() -> str:
+    return f"`{flag('resume_from_checkpoint', 'latest')}` continues from the last good checkpoint"
+
+
+def host_copy(pipeline: DDPMPipeline) -> DDPMPipeline:
+    """Return a copy that training does not change. Its weights never take room on the device."""
+    parts = {"unet": host_network(pipeline.unet), "scheduler": copy.deepcopy(pipeline.scheduler)}
+    if pipeline.vqvae is not None and pipeline.vqvae.device.type != "cpu":
+        parts["vqvae"] = host_network(pipeline.vqvae)
+    return pipeline.with_parts(**parts)
+
+
+def host_network(network: Module) -> Module:
+    return copy.deepcopy(network, {id(parameter): _on_host(parameter) for parameter in network.parameters()})
+
+
+def _on_host(parameter: Tensor) -> Tensor:
+    return nn.Parameter(parameter.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+
+def disk_needs(state: TrainState, further_networks: tuple[int, int], limit: int | None) -> str:
+    """Say how much room a run needs. A new checkpoint, and a new model at the top, are written before the old go."""
+    weights, autoencoder = (
+        sum(parameter.nbytes for parameter in network.parameters()) / 1e6 if network else 0
+        for network in (state.pipeline.unet, state.pipeline.vqvae)
+    )
+    in_model, in_state = further_networks
+    model = weights * (1 + in_model) + autoencoder
+    checkpoint = model + weights * (in_state + (2 if state.settings.optimizer == "muon" else 3))
+    steps, every = state.settings.max_train_steps, state.settings.checkpointing_steps
+    if limit is None and not (steps and every):
+        return f"{math.ceil(checkpoint):,} MB for each checkpoint"
+    count = limit or math.ceil(((steps or 0) - state.step) / (every or 1))
+    return f"up to about {math.ceil((count + 1) * checkpoint + 2 * model):,} MB"
+
+
+@contextmanager
+def _writing(target: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        message = f"cannot write {target}: {first_line(error)}. Once there is room, {_what_is_kept()}"
+        raise UnsavedError(message) from error
+
+
+class CheckpointWriter:
+    def __init__(self, folder: RunFolder, repository: Repository | None, hub_model_id: str | None) -> None:
+        self.folder = folder
+        self.repository = repository
+        self.hub_model_id = hub_model_id
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[Path] | None = None
+
+    def save(
+        self,
+        pipeline: DDPMPipeline,
+        exported: DDPMPipeline,
+        tensors: dict[str, Tensor],
+        state: dict[str, Any],
+        limit: int | None,
+    ) -> None:
+        """Write a checkpoint, put `exported` at the top of the folder, and keep the newest `limit` checkpoints.
+
+        Returns once training may change the tensors again.
+        """
+        self.wait()
+        handed_over = threading.Event()
+        # In a list, so that the writer can let go of them.
+        contents = [(host_copy(pipeline), {name: value.contiguous().cpu() for name, value in tensors.items()})]
+        top = None if exported is pipeline else host_copy(exported)
+        self._pending = self._thread.submit(self._write, contents, top, state, limit, handed_over)
+        self._pending.add_done_callback(lambda _: handed_over.set())
+        if pipeline.device.type == "cpu":
+            # Some are the live tensors, and the rest would add to the next step's memory. The disk is not waited for.
+            handed_over.wait()
+
+    def wait(self, block: bool = True) -> Path | None:
+        """Return the checkpoint that has been written since the last call, if any. Raises any error of that write."""
+        if not self._pending or not (block or self._pending.done()):
+            return None
+        pending, self._pending = self._pending, None
+        return pending.result()
+
+    def export(self, save: Callable[[Path], None]) -> None:
+        """Make what `save` writes the folder's model."""
+        with _writing(f"the model to {self.folder.root}"):
+            self.folder.take_over()
+            export(
+                self.folder, save, self.folder.continues, self.repository.id if self.repository else self.hub_model_id
+            )
+            self.folder.continues = True
+
+    def _write(
+        self,
+        contents: list[tuple[DDPMPipeline, dict[str, Tensor]]],
+        top: DDPMPipeline | None,
+        state: dict[str, Any],
+        limit: int | None,
+        handed_over: threading.Event,
+    ) -> Path:
+        checkpoint = self.folder.root / f"checkpoint-{state['step']}"
+        with _writing(checkpoint), self.folder.new_checkpoint(state) as staging:
+            _save_finite(*contents.pop(), staging, state["step"])
+            handed_over.set()
+        # A run folder is one model, to `from_pretrained` too.
+        self.export(top.save_pretrained if top else partial(_copy_model, checkpoint))
+        with _writing(checkpoint):
+            self.folder.prune(limit)
+        return checkpoint
+
+
+def _save_finite(pipeline: DDPMPipeline, tensors: dict[str, Tensor], folder: Path, step: int) -> None:
+    own = [value for name, value in tensors.items() if not name.startswith(CALLBACK_PREFIX)]
+    if not all(value.isfinite().all() for value in (*own, *pipeline.unet.parameters())):
+        raise UnsavedError(
+            f"the weights overflowed by step {step} and were not saved. Lower {flag('learning_rate')}; "
+            + _what_is_kept()
+        )
+    pipeline.save_pretrained(folder)
+    save_file(tensors, folder / STATE_TENSORS)
+    follow_umask(folder / STATE_TENSORS)
+
+
+def _copy_model(checkpoint: Path, target: Path) -> None:
+    for name in (*MODEL_FILES, *(name for name in OPTIONAL_MODEL_FILES if (checkpoint / name).exists())):
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint / name, target / name)

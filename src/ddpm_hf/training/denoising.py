@@ -1,0 +1,300 @@
+"""Algorithm 1 of the paper, as a task."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..config.options import SamplingOptions
+from ..config.training import TrainConfig
+from ..data.rows import evenly_spaced
+from ..data.stream import PictureStream
+from ..data.training_set import TrainingSet
+from ..errors import InputError
+from ..hub.grids import PREVIEW_STEPS, SampleGrid
+from ..images import grid, to_pil, to_unit
+from ..models import augmentation
+from ..models.classes import ClassIndex, spare_row
+from ..models.conditioning import Conditioning, for_training
+from ..models.info import update_training
+from ..models.pairing import Pairing, resized
+from ..models.verdict import uncleared_sources
+from ..objectives import Objective, error_ratio, output_error, stable_target
+from ..pipeline.pipeline import DDPMPipeline
+from ..pipeline.series import Series, usual_batch_size
+from ..runtime.devices import send
+from ..runtime.seeds import Purpose, addressed_generator
+from ..samplers import tuning
+from ..scheduler import DDPMScheduler
+from .callbacks import TrainState, tensors_under
+from .copy_guard import CopyGuard
+from .guides import GuideKeeper
+from .resuming import describe_data
+from .run import Run
+from .task import Batch, NetworkCall, Task
+
+logger = logging.getLogger(__name__)
+
+TUNING_SHARE = 0.05  # of the run's time
+# `stable_target`'s reference batch: how many, within how many values on a CPU and elsewhere, and for how many steps.
+MAX_REFERENCES = 1024
+CPU_REFERENCE_VALUES = 2**22
+DEVICE_REFERENCE_VALUES = 2**24
+REFERENCE_STEPS = 32
+# For the held-out loss, few pictures are each noised several times, up to about this many draws and values.
+DRAWS = 256
+MAX_VALUES = 2**22
+PAIRS_IN_A_ROW = 2
+
+
+@dataclass(frozen=True)
+class NetworkInTraining:
+    """What a caller's own loss gets: `network(x_t, t, conditioning)`, and the model's `scheduler`."""
+
+    call: NetworkCall
+    scheduler: DDPMScheduler
+
+    def __call__(self, x: Tensor, t: Tensor | int, conditioning: Conditioning) -> Tensor:
+        """x: (B, C, H, W); t: one timestep, or (B,). The output is in float32."""
+        return self.call(x, send(torch.as_tensor(t), x.device).expand(len(x)), conditioning)
+
+
+Loss = Callable[[NetworkInTraining, Tensor, Conditioning], Tensor]
+
+
+class Examples(NamedTuple):
+    x0: Tensor
+    t: Tensor
+    noise: Tensor
+    conditioning: Conditioning
+
+
+class ReferenceBatch(NamedTuple):
+    x0: Tensor
+    labels: Tensor | None
+    no_class: int | None
+
+    def eligible(self, conditioning: Conditioning) -> Tensor:
+        """Return (B or 1, references): those that fit what the network is told of each picture."""
+        eligible = torch.ones(1, len(self.x0), dtype=torch.bool, device=self.x0.device)
+        if conditioning.labels is not None and self.labels is not None and self.no_class is not None:
+            labels = conditioning.labels[:, None]
+            eligible = (labels == self.labels) | (labels == self.no_class)
+        if conditioning.augmentation is not None:  # references are not augmented
+            eligible = eligible & ~conditioning.augmentation.any(1, keepdim=True)
+        return eligible
+
+
+class DenoisingTask(Task):
+    """Learning to denoise the pictures of `data`, with our loss or the caller's `own_loss`."""
+
+    config: TrainConfig
+
+    def __init__(self, pipeline: DDPMPipeline, run: Run[TrainConfig], data: TrainingSet, own_loss: Loss | None) -> None:
+        super().__init__(pipeline, run)
+        config = self.config
+        self.data = data
+        self.own_loss = own_loss
+        self.can_be_recorded = own_loss is None
+        self.epoch_size = len(data.indices)
+        self.preview_every = config.save_images_epochs and config.save_images_epochs * len(data.indices)
+        self.export_every = config.save_model_epochs and config.save_model_epochs * len(data.indices)
+        self.kinds = pipeline.conditioning
+        self.objective = Objective(pipeline.diffusion, config.loss)
+        self.stream = PictureStream(data, config.seed, config.random_flip, self.device)
+        self.guard = CopyGuard(pipeline, config, data, bool(run.resumed))
+        self.source = self.guard.source
+        self.guide_keeper = GuideKeeper(pipeline) if config.autoguidance else None
+        # A learned variance must see the true spread of x_0, and no other picture fits a paired one's condition.
+        is_balanced = config.loss == "balanced" and own_loss is None
+        self.has_stable_target = is_balanced and not pipeline.diffusion.learns_variance and not pipeline.pairing
+        self._references: tuple[int, ReferenceBatch] | None = None
+        self._device_objective: Objective | None = None
+        self._seconds_per_evaluation = math.inf
+        self._grid: SampleGrid | None = None
+        if config.augment:
+            self.network.learn_augmentation()
+        if config.autoguidance:
+            self.further_networks = 1, 1
+        else:
+            pipeline.guide = None
+
+    def batch(self, step: int, images_seen: int, slot: int) -> Batch:
+        """Draw pictures, timesteps and noise. Timesteps are stratified over all the passes of the step."""
+        config = self.config
+        size, epochs = config.train_batch_size, images_seen / len(self.data.indices)
+        generator = addressed_generator(Purpose.TIMESTEPS, config.seed, step)
+        t = self.objective.timesteps(config.pictures_per_step, generator).view(size, -1)[:, slot].contiguous()
+        is_dropped = {
+            name: torch.rand(size, config.passes, generator=generator)[:, slot] < config.label_dropout
+            for name in ("labels", "image")
+        }
+        x0, given = self.stream.batch(images_seen + slot * size, size)
+        if config.augment:
+            generator = addressed_generator(Purpose.AUGMENTATION, config.seed, step, slot)
+            parameters = augmentation.draw_parameters(size, augmentation.chance_after(epochs), generator)
+            x0 = augmentation.augment(x0, parameters)
+            image = None if given.image is None else augmentation.augment(given.image, parameters)
+            given = given._replace(image=image, augmentation=send(parameters, self.device))
+            if config.has_default_dropout:
+                self.network.set_dropout(max(self.pipeline.unet.config.dropout, augmentation.dropout_after(epochs)))
+        examples = Examples(x0, t, torch.randn_like(x0), for_training(self.kinds, x0, given, is_dropped))
+        return Batch(examples, self._reference_batch(step) if self.has_stable_target else None)
+
+    def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
+        """Algorithm 1: noise each picture, and measure how well the network undoes that."""
+        x0, t, noise, conditioning = batch.rows
+        if self.own_loss:
+            return _checked(self.own_loss(NetworkInTraining(network, self.pipeline.scheduler), x0, conditioning))
+        objective = self._objective_for(t)
+        x_t = objective.diffusion.q_sample(x0, t, noise)
+        output = network(x_t, send(t, self.device), conditioning)
+        if references := batch.shared:
+            eligible = references.eligible(conditioning)
+            x0, noise = stable_target(objective.diffusion, x0, x_t, noise, t, references.x0, eligible)
+        return objective(output, x0, x_t, noise, t).mean()
+
+    @property
+    def phase(self) -> float:
+        return self.network.dropout
+
+    def identity(self) -> dict[str, Any]:
+        return describe_data(self.data, self.config.class_conditional)
+
+    def input_files(self) -> Iterable[str | Path | None]:
+        conditions = self.data.source.conditions
+        return [
+            *self.data.source.files(),
+            *(conditions.files() if conditions else ()),
+            self.config.model_config_name_or_path,
+        ]
+
+    def after_step(self, state: TrainState) -> dict[str, float]:
+        if self.guide_keeper:
+            self.guide_keeper.after_step(state)
+        return self.guard.after_step(state)
+
+    def check(self, state: TrainState) -> None:
+        self.guard.check(state)
+
+    def finish(self, state: TrainState) -> None:
+        self.guard.finish(state)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        parts: list[Any] = [self.guard, self.guide_keeper]
+        return {part.key + name: value for part in parts if part for name, value in part.state_dict().items()}
+
+    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
+        for part in (self.guard, self.guide_keeper):
+            if part and (state := tensors_under(part.key, tensors)):
+                part.load_state_dict(state)
+
+    def record_progress(self, state: TrainState) -> None:
+        super().record_progress(state)
+        if (verdict := self.pipeline.info.history.copies) and verdict.step != state.step:
+            update_training(self.pipeline.unet, copies=None)
+
+    def exported(self) -> DDPMPipeline:
+        return self.guard.exported()
+
+    def validate(self, pipeline: DDPMPipeline) -> dict[str, float]:
+        return {"held_out_loss": held_out_loss(pipeline, self.data)} if len(self.data.held_out_indices) else {}
+
+    def preview(self) -> Image.Image:
+        count = self.config.eval_batch_size
+        steps = self.config.ddpm_num_inference_steps or PREVIEW_STEPS
+        began = time.perf_counter()
+        if pairing := self.pipeline.pairing:
+            image = preview_pairs(self.pipeline, pairing, self.data, count, steps)
+        else:
+            self._grid = SampleGrid(self.pipeline, count, steps)
+        self._seconds_per_evaluation = (time.perf_counter() - began) / (count * steps)
+        return self._grid.image() if self._grid else image
+
+    def card_grid(self, preview: Image.Image | None) -> Image.Image | None:
+        pipeline, samples = self.exported(), self._grid
+        if pipeline.pairing or uncleared_sources(pipeline.unet, pipeline.guide):
+            return None
+        if preview is None or samples is None or pipeline is not self.pipeline:
+            samples = SampleGrid(pipeline, self.config.eval_batch_size, self.config.ddpm_num_inference_steps)
+        return samples.image_without(self.guard.copy_check)
+
+    def refine(self, seconds: float) -> bool:
+        """Fit the fast sampler, if that was asked for or is cheap."""
+        cost = tuning.evaluations_to_tune(tuning.USUAL_COUNTS, tuning.USUAL_PICTURES) * self._seconds_per_evaluation
+        if not (self.config.tune or (self.config.tune is None and cost < TUNING_SHARE * seconds)):
+            return False
+        logger.info("Fitting the fast sampler, in about %.0f s", cost)
+        pairing, indices = self.pipeline.pairing, self.data.indices[: tuning.USUAL_PICTURES]
+        self.exported().tune(condition_image=to_unit(self.data.conditions_of(pairing, indices)) if pairing else None)
+        return True
+
+    def _reference_batch(self, step: int) -> ReferenceBatch:
+        number = step // REFERENCE_STEPS
+        if self._references is None or self._references[0] != number:
+            values = CPU_REFERENCE_VALUES if self.device.type == "cpu" else DEVICE_REFERENCE_VALUES
+            count = max(1, min(MAX_REFERENCES, values // math.prod(self.pipeline.sample_shape)))
+            x0, given = self.stream.references(number, count)
+            labels = for_training(self.kinds, x0, given).labels
+            self._references = number, ReferenceBatch(x0, labels, spare_row(self.pipeline.unet))
+        return self._references[1]
+
+    def _objective_for(self, t: Tensor) -> Objective:
+        """Return the objective whose tables lie where the timesteps do: on the host, except in a CUDA graph."""
+        if t.is_cpu:
+            return self.objective
+        if self._device_objective is None:
+            self._device_objective = replace(self.objective, diffusion=self.objective.diffusion.to(t.device))
+        return self._device_objective
+
+
+def _checked(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or not loss.requires_grad:
+        raise InputError("loss must return a tensor that depends on the network's output")
+    return loss.mean()
+
+
+def held_out_loss(pipeline: DDPMPipeline, data: TrainingSet) -> float:
+    """Measure L_simple, whatever the network predicts, always at the same evenly spread timesteps and noise."""
+    diffusion, device = pipeline.diffusion, pipeline.execution_device
+    draws = min(DRAWS, MAX_VALUES // math.prod(pipeline.sample_shape))
+    indices = np.tile(data.held_out_indices, max(1, draws // len(data.held_out_indices)))
+    generator = addressed_generator(Purpose.HELD_OUT, 0)
+    quantiles = (torch.randperm(len(indices), generator=generator) + 0.5) / len(indices)
+    timesteps = (quantiles * len(diffusion)).long()
+    network = pipeline.network()
+    errors = []
+    size = usual_batch_size(pipeline)
+    for start in range(0, len(indices), size):
+        chosen, t = indices[start : start + size], timesteps[start : start + size]
+        x0 = data.held_out_samples(chosen).to(device)
+        noise = torch.stack([torch.randn(x0.shape[1:], generator=generator) for _ in chosen]).to(device)
+        image = data.held_out_conditions.batch(chosen) if data.held_out_conditions else None
+        given = Conditioning(labels=torch.from_numpy(data.held_out.labels[chosen]), image=image)
+        output = network(diffusion.q_sample(x0, t, noise), t, for_training(pipeline.conditioning, x0, given))
+        errors.append(output_error(diffusion, output, x0, noise, t).cpu() * error_ratio(diffusion, t, "epsilon"))
+    return float(torch.cat(errors).mean())
+
+
+def preview_pairs(pipeline: DDPMPipeline, pairing: Pairing, data: TrainingSet, count: int, steps: int) -> Image.Image:
+    """Draw condition, sample and truth side by side, for held-out pairs if there are any."""
+    is_held_out = len(data.held_out_indices) > 0
+    pictures = data.held_out if is_held_out else data.pictures
+    indices = data.held_out_indices if is_held_out else data.indices
+    indices = indices[evenly_spaced(len(indices), count)]
+    truths = pictures.batch(indices)
+    conditions = data.conditions_of(pairing, indices, is_held_out)
+    labels = [ClassIndex(label) if label >= 0 else None for label in pictures.labels[indices].tolist()]
+    options = SamplingOptions(num_inference_steps=min(steps, pipeline.num_train_timesteps))
+    series = Series(pipeline, options, labels if pipeline.class_names else (), conditions=conditions)
+    columns = [resized(conditions, truths.shape[2:]), series.pictures(range(len(indices))), truths]
+    cells = [cell.convert("RGB") for row in zip(*map(to_pil, columns)) for cell in row]
+    return grid(cells, 3 * PAIRS_IN_A_ROW)

@@ -1,1 +1,0 @@
-"""Learning to denoise pictures: the paper's task."""

@@ -1,1 +1,0 @@
-"""Teaching a student to make a teacher's pictures in a few steps."""

@@ -1,0 +1,188 @@
+"""`train`: from a config to a trained, exported model."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from accelerate import Accelerator
+from diffusers import UNet2DModel
+
+from ..config.training import LENGTHS, TrainConfig
+from ..data.cache import DEFAULT_SIDE, choose_size
+from ..data.report import describe
+from ..data.sources import given_data, open_source
+from ..data.training_set import TrainingSet, load_training_set, with_conditions
+from ..errors import InputError, flag
+from ..hub.origin import Origin
+from ..images import Encoding
+from ..models.execution import fingerprint
+from ..models.info import Training, update_info, update_training
+from ..models.verdict import uncleared_sources
+from ..pipeline.loading import resolve_model
+from ..pipeline.pipeline import DDPMPipeline
+from ..unet import check_size
+from . import latents
+from .callbacks import TrainCallback
+from .denoising import DenoisingTask, Loss
+from .initial_model import StartingPoint, keep_frozen, new_model
+from .recipes import Recipe, Situation, default_recipe
+from .resuming import check_same_data, check_same_model
+from .run import Run, TrainResult, open_run, run_id
+from .trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: TrainConfig,
+    dataset: Any = None,
+    unet: UNet2DModel | None = None,
+    loss: Loss | None = None,
+    callbacks: Sequence[TrainCallback] | None = None,
+    accelerator: Accelerator | None = None,
+) -> TrainResult:
+    """Train, export to `config.output_dir`, and push if asked. Under `accelerate launch`, call it in every process.
+
+    Args:
+        config: The settings of the run.
+        dataset: The pictures, if the config names none. It may be a `datasets.Dataset` or `IterableDataset`, a torch
+            Dataset, a list of PIL images, an array (N, H, W), (N, H, W, C) or (N, C, H, W), or a dict of such splits.
+            An item is a picture, a (picture, label) pair or a dict of columns. Each is read once.
+        unet: The network to start from, weights included. A copy is trained, and frozen parameters stay frozen.
+        loss: `loss(network, images, conditioning)`, in place of the config's. `images` is (B, C, H, W) in [-1, 1].
+            It calls `network(x_t, t, conditioning)`, may use `network.scheduler`, and returns a tensor whose mean is
+            minimised. Draws from torch's default generator repeat exactly on a resume.
+        callbacks: `TrainCallback`s, which watch the run.
+        accelerator: Your own `Accelerator`. Its precision, accumulation and trackers count as flags that were given.
+
+    Returns:
+        A `TrainResult`.
+    """
+    if loss is not None and (config.loss is not None or not callable(loss)):
+        raise InputError("loss takes a function, in place of the config's loss; name one of ours in the config")
+    with open_run(config, accelerator, config.pretrained_model_name_or_path) as run:
+        start = StartingPoint.of(run.config, run.checkpoint, unet)
+        if run.resumed:
+            check_same_model(run.config, start, unet, loss)
+        data = _load_data(run, dataset, start)
+        pipeline = _load_model(run, start, data, unet)
+        _apply_recipe(run, pipeline, data, has_own_loss=loss is not None)
+        if not run.resumed:
+            _record_origin(run.config, pipeline, data, start.pipeline.unet if start.pipeline else unet)
+        if run.has_steps_left:
+            _record_settings(run, pipeline, data, start)
+            _announce(run, pipeline, data)
+        if pipeline.is_latent:
+            data = latents.with_latents(data, pipeline, start.pipeline is None, run.config, run.processes.device)
+        task = DenoisingTask(pipeline, run, data, loss)
+        return Trainer(run, task, callbacks or ()).train()
+
+
+def _load_data(run: Run[TrainConfig], dataset: Any, start: StartingPoint) -> TrainingSet:
+    config = run.config
+    source = open_source(config, need_labels=config.class_conditional, given=given_data(dataset))
+    side = DEFAULT_SIDE if start.autoencoder is None else latents.DEFAULT_SIDE
+    size = config.size or start.size or choose_size(source, config, start.multiple, side)
+    check_size(size, start.multiple)
+    is_fixed = start.pipeline or start.weights or start.autoencoder is not None
+    if is_fixed and config.channels not in (None, start.channels):
+        raise InputError(f"{flag('channels')} is {config.channels}, but the model has {start.channels}")
+    ranges = start.pipeline.encoding.ranges if start.pipeline and run.resumed else None
+    data = load_training_set(source, config, size, config.channels or start.channels, config.recipe != "paper", ranges)
+    data = with_conditions(data, config, start.pairing)
+    for line in describe(source, data.pictures):
+        logger.info("%s", line)
+    return data
+
+
+def _load_model(
+    run: Run[TrainConfig], start: StartingPoint, data: TrainingSet, unet: UNet2DModel | None
+) -> DDPMPipeline:
+    """Return the checkpoint's model, or else one for step 0."""
+    if run.resumed and start.pipeline:
+        pipeline = start.pipeline
+        check_same_data(data, pipeline, run.resumed["data"])
+    else:
+        pipeline, network = new_model(run.config, start, data, run.processes.device)
+        run.config = replace(run.config, network=network)
+    keep_frozen(pipeline.unet, unet, run.checkpoint)
+    return pipeline
+
+
+def _apply_recipe(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingSet, has_own_loss: bool) -> None:
+    config = run.config
+    situation = Situation(
+        network=config.network,
+        width=pipeline.unet.config.block_out_channels[0],
+        pixels=math.prod(pipeline.sample_shape[1:]),
+        pictures=len(data.indices),
+        prediction_type=pipeline.diffusion.prediction_type,
+        learns_variance=pipeline.diffusion.learns_variance,
+        fine_tunes=config.network == "pretrained",
+        processes=config.processes,
+        device=run.processes.device,
+        is_latent=pipeline.is_latent,
+    )
+    recipe = asdict(default_recipe(config, situation)) | {"has_default_dropout": config.dropout is None}
+    if config.num_epochs and not config.max_train_steps:
+        batch = (config.train_batch_size or recipe["train_batch_size"]) * config.passes
+        config = replace(config, max_train_steps=math.ceil(config.num_epochs * situation.pictures / batch))
+    run.config = replace(config, has_own_loss=has_own_loss)
+    run.apply_recipe(recipe)
+
+
+def _record_origin(config: TrainConfig, pipeline: DDPMPipeline, data: TrainingSet, base: UNet2DModel | None) -> None:
+    """Start a new run's history with its id, and with what it owes to the network `base` that it starts from."""
+    recipe = {name: getattr(config, name) for name in Recipe.__annotations__ if name not in LENGTHS}
+    run = run_id(data.pictures.digest, fingerprint(pipeline.unet), pipeline.class_names, config.seed, recipe)
+    owed = {}
+    if config.pretrained_model_name_or_path:
+        origin = Origin.of(resolve_model(config.pretrained_model_name_or_path), config.cache_dir)
+        owed = origin.facts_for_derived_model(pipeline.info.history)
+    elif pipeline.is_latent:
+        latents.credit_autoencoder(config, pipeline)
+    sources = [] if base is None else uncleared_sources(base, None, any_guide=True)
+    update_info(pipeline.unet, training=Training(run=run, sources=sources, **owed))
+
+
+def _record_settings(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingSet, start: StartingPoint) -> None:
+    """Note in the model how it is trained, and how its pictures were read."""
+    config, pictures, unet = run.config, data.pictures, pipeline.unet
+    run.record_settings(pipeline)
+    update_training(
+        unet,
+        dataset_id=data.source.hub_id,
+        pictures=len(data.indices),
+        flips=config.random_flip,
+        data_digest=pictures.digest[:8] if data.held_out is pictures and len(data.held_out_indices) else None,
+        recipe=config.recipe,
+        loss="its author's own" if config.has_own_loss else config.loss,
+        credit=config.data_credit or pipeline.info.history.credit,
+    )
+    resized = data.source.usual_size != pictures.size
+    converted = pipeline.encoding.converted if run.resumed else bool(config.channels or start.channels)
+    update_info(unet, pictures=Encoding(pictures.ranges, config.preserve_input_precision, resized, converted))
+    if autoencoder := pipeline.info.autoencoder:
+        update_info(unet, autoencoder=replace(autoencoder, picture_shape=list(pipeline.picture_shape)))
+    if config.class_conditional:
+        update_info(unet, no_class_trained=config.label_dropout > 0)
+
+
+def _announce(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingSet) -> None:
+    config, held_out = run.config, len(data.held_out_indices)
+    origin = data.source.held_out.split if data.source.held_out else "the training pictures"
+    if run.checkpoint:
+        logger.info("Resuming from %s", run.checkpoint)
+    logger.info("Held out: %s", f"{held_out} from {origin}" if held_out else "none, so there is no held-out loss")
+    logger.info(
+        f"Model: {config.network}, {pipeline.unet.num_parameters():,} parameters, predicting "
+        f"{pipeline.diffusion.prediction_type}, in {config.precision} on {config.processes} x "
+        f"{run.processes.device.type}{', on latents' * pipeline.is_latent}"
+    )
+    logger.info(
+        f"Recipe: {config.recipe} ({config.optimizer} at {config.learning_rate:g}, "
+        f"{'your' if config.has_own_loss else config.loss} loss), batch {config.pictures_per_step}, "
+        f"for {config.describe_length()}"
+    )
