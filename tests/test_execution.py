@@ -113,6 +113,17 @@ def test_bf16_gradients_are_close_with_and_without_recomputation(every_path):
     assert ran == wanted - {"PackedConv", "RowWinograd"}
 
 
+@pytest.mark.parametrize("config", [{}, {"act_fn": "mish"}], ids=["rewritten", "stock"])
+def test_gradients_match_behind_a_frozen_first_layer(config):
+    unet = randomise(UNet2DModel(**SMALL | config))
+    unet.conv_in.requires_grad_(False)
+    ours, (x, t, _) = copy.deepcopy(unet), inputs(unet)
+    unet(x, t).sample.sin().sum().backward()
+    TrainableUNet(ours, torch.float32)(x, t).sin().sum().backward()
+    gradients = [[parameter.grad for parameter in side.parameters()] for side in (ours, unet)]
+    torch.testing.assert_close(*gradients, atol=3e-4, rtol=1e-3)
+
+
 def test_pieces_change_nothing(every_path, monkeypatch):
     monkeypatch.setattr(inference, "PIECE_VALUES", 2 * 16 * 8 * 8)
     unet = randomise(UNet2DModel(**SMALL))

@@ -55,6 +55,8 @@ def with_accelerator_flags(config: Config, accelerator: Accelerator | None) -> C
         given["gradient_accumulation_steps"] = accelerator.gradient_accumulation_steps
         if config.device and torch.device(config.device).type != accelerator.device.type:
             raise InputError(f"{flag('device', config.device)} is given, but the accelerator has {accelerator.device}")
+        if config.logger and accelerator.log_with and config.logger not in map(str, accelerator.log_with):
+            raise InputError(f"{flag('logger', config.logger)} is given, but the accelerator has trackers of its own")
     for name, value in given.items():
         flagged = getattr(config, name)
         is_default = value is not True and value in ("no", 1)  # Accelerate's defaults yield to the config

@@ -58,6 +58,8 @@ class TrainableUNet(nn.Module):
     def forward(self, x: Tensor, t: Tensor, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
         """x: (B, C, H, W); t: (B,), on x's device. The output is in float32."""
         x = conditioning.beside(x)
+        if x.is_cpu and not self.unet.conv_in.weight.requires_grad and not x.requires_grad:
+            x = x.detach().requires_grad_()  # PyTorch's channels-last group norm crashes if its input needs no gradient
         with torch.autocast(x.device.type, enabled=False):
             offset = None
             if self.augmentation is not None and conditioning.augmentation is not None:
