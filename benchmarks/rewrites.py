@@ -1,10 +1,10 @@
-"""What each CPU rewrite gains, end to end, and all of them beside stock at its best: python benchmarks/rewrites.py"""
+"""What the CPU rewrites gain, alone and in sets, and all of them beside stock: python benchmarks/rewrites.py"""
 
 import argparse
 import ctypes
 import random
 import statistics
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -39,17 +39,29 @@ def usual_allocator():
     allocator.keep_freed_memory()
 
 
+@contextmanager
+def together(*switches):
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.enter_context(switch())
+        yield
+
+
 # How to turn each one off.
-EVERYWHERE = {
+UPSAMPLING = partial(patch.object, rewrite, "upsampling_convolution", plain_upsampling)
+FOLDING = partial(patch.object, rewrite, "can_fold", lambda module: False)
+NORM = partial(patch.object, norms, "AFFINE_MIN_VALUES", float("inf"))
+DROPOUT = partial(patch.object, rewrite, "_dropout", F.dropout)
+WINOGRAD = partial(patch.object, convolutions, "WINOGRAD_MIN_WORK", float("inf"))
+PACKING = partial(patch.object, inference, "runs_packed", lambda *about: False)
+SWITCHES = {
     "nothing, to show the noise": nullcontext,
-    "transposed upsampling": partial(patch.object, rewrite, "upsampling_convolution", plain_upsampling),
-    "folded attention": partial(patch.object, rewrite, "can_fold", lambda module: False),
-    "affine norm": partial(patch.object, norms, "AFFINE_MIN_VALUES", float("inf")),
-}
-IN_TRAINING = EVERYWHERE | {"16-bit dropout": partial(patch.object, rewrite, "_dropout", F.dropout)}
-IN_SAMPLING = EVERYWHERE | {
-    "Winograd": partial(patch.object, convolutions, "WINOGRAD_MIN_WORK", float("inf")),
-    "packed weights, and so Winograd": partial(patch.object, inference, "runs_packed", lambda *about: False),
+    "Winograd": WINOGRAD,
+    "Winograd and folded attention": partial(together, WINOGRAD, FOLDING),
+    "those and 16-bit dropout": partial(together, WINOGRAD, FOLDING, DROPOUT),
+    "those and the affine norm": partial(together, WINOGRAD, FOLDING, DROPOUT, NORM),
+    "those and transposed upsampling": partial(together, WINOGRAD, FOLDING, DROPOUT, NORM, UPSAMPLING),
+    "those and packed weights": partial(together, WINOGRAD, FOLDING, DROPOUT, NORM, UPSAMPLING, PACKING),
 }
 
 
@@ -113,14 +125,14 @@ def main():
     columns = {}
     for preset, turns, jobs in (("tiny", 4 * rounds, ((1, 10), (64, 2))), ("cifar10", rounds, ((1, 10), (16, 2)))):
         step = training_step(preset)
-        columns[f"train {preset}"] = measure(IN_TRAINING, lambda step=step: step, training_step(preset, True), turns)
+        columns[f"train {preset}"] = measure(SWITCHES, lambda step=step: step, training_step(preset, True), turns)
         unet = create_unet(preset).eval()
         for job in jobs:
             make_job = partial(sampling_job, unet, *job)
-            columns[f"sample {preset}, batch {job[0]}"] = measure(IN_SAMPLING, make_job, make_job(stock=True), turns)
-    names = [*IN_TRAINING | IN_SAMPLING, "the allocator", "stock"]
+            columns[f"sample {preset}, batch {job[0]}"] = measure(SWITCHES, make_job, make_job(stock=True), turns)
+    names = [*SWITCHES, "the allocator", "stock"]
     rows = [[name, *(f"{column[name]:.2f}" if name in column else "" for column in columns.values())] for name in names]
-    table("Time without each rewrite, over the time with all", ["Without", *columns], rows)
+    table("Time without these rewrites, over the time with all", ["Without", *columns], rows)
 
 
 if __name__ == "__main__":
