@@ -79,14 +79,11 @@ class TestPictures:
         refusal(capsys, *sample(run, tmp_path / "out", OVERWRITE, "--batch_size=1", "--seed=1"))
         assert contents(tmp_path / "out") == before
 
-    def test_a_released_folder_is_known_by_its_grid(self, run, tmp_path, capsys):
-        for name in ("whole", "edited"):
-            cli(*sample(run, tmp_path / name))
-            as_released(tmp_path / name)
-        cli(*sample(run, tmp_path / "whole", OVERWRITE, "--num_images=2"))
-        assert not (tmp_path / "whole/000002.png").exists()
-        Image.new("RGB", (8, 8)).save(tmp_path / "edited/000001.png")
-        assert "not a file of ours" in refusal(capsys, *sample(run, tmp_path / "edited", OVERWRITE))
+    def test_pictures_without_a_list_are_the_users(self, run, tmp_path, capsys):
+        cli(*sample(run, tmp_path / "out"))
+        before = contents(as_released(tmp_path / "out"))
+        assert "not a file of ours" in refusal(capsys, *sample(run, tmp_path / "out", OVERWRITE))
+        assert {name: contents(tmp_path / "out")[name] for name in before} == before
 
     def test_a_figure_spares_its_input_and_other_files(self, run, pictures, tmp_path, capsys):
         photo = Path(shutil.copy(pictures / "cat/000.png", tmp_path / "photo.png"))

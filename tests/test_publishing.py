@@ -4,36 +4,41 @@ import json
 import re
 import shutil
 import traceback
+from dataclasses import replace
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 from loopback_hub import TOKEN
-from support import WEIGHTS, at_step, cli, contents, make_pipeline, quick_config, quick_flags, refusal, seeded
+from support import ROOT, WEIGHTS, at_step, cli, contents, make_pipeline, quick_config, quick_flags, refusal, seeded
 
 from ddpm_hf import InputError, load_pipeline, push, train
-from ddpm_hf.hub.card import SavedModel, render_card
-from ddpm_hf.hub.card_text import CardText
+from ddpm_hf.hub.card import CardText, SavedModel, render_card, update_card
+from ddpm_hf.runs.names import MODEL_FILES
 
 LATEST = {"resume_from_checkpoint": "latest"}
 QUICK_TUNE = ["--step_counts", 4, "--num_images", 8]
 THEIR_CARD = "---\nlicense: cc-by-4.0\n---\n\n# Theirs\n\nMade by <b>the Example Institute</b>.\n"
+BEGIN, END = "<!-- ddpm-hf: begin", "<!-- ddpm-hf: end -->"
 EDITORS = {
     "plain": lambda text: text,
     "BOM and CRLF": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "blank first line": lambda text: "\n" + text,
     "tags edited": lambda text: text.replace("- ddpm-hf\n", "- pets\n"),
-    "tables padded": lambda text: text.replace("| Steps |", "| Steps     |"),
+    "tables padded": lambda text: text.replace("| Steps |", "| Steps     |").replace("|---|", "| ------ |"),
 }
+
+
+def around_the_block(content):
+    return content.partition(BEGIN.encode())[0], content.rpartition(END.encode())[2]
 
 
 @pytest.mark.parametrize("editor", EDITORS)
 def test_the_users_text_survives_every_export_tune_and_push(editor, hub, run, pictures, tmp_path):
-    mine = ["license: cc-by-4.0  # asked for by the lab", "| Data | Grandma's album |", "Photos by Zoë."]
-    text = (
-        (run / "README.md").read_text().replace("tags:", f"{mine[0]}\ntags:").replace("| Data | 20 pictures |", mine[1])
-    )
+    mine = ["license: cc-by-4.0  # asked for by the lab", "From Grandma's album.", "Photos by Zoë."]
+    text = (run / "README.md").read_text().replace("tags:", f"{mine[0]}\ntags:").replace(BEGIN, f"{mine[1]}\n{BEGIN}")
     (run / "README.md").write_bytes(EDITORS[editor](f"{text}\n{mine[2]}\n").encode())
+    before = around_the_block((run / "README.md").read_bytes())
     cli("evaluate", run, pictures, "--metrics=bpd", "--num_images=1", "--write_card")
     train(quick_config(pictures, run, max_train_steps=9, **LATEST))
     cli("tune", run, "--output_dir", tmp_path / "tuned", *QUICK_TUNE)
@@ -45,6 +50,49 @@ def test_the_users_text_survives_every_export_tune_and_push(editor, hub, run, pi
         assert re.findall(r"\| Steps *\| (\d+)", card) == ["9"] and "model-index" not in card  # scores of old weights
     assert ModelCard(hub.files["me/tuned"]["README.md"].decode()).data.license == "cc-by-4.0"
     assert (b"\r\n" in (run / "README.md").read_bytes()) == ("CRLF" in editor)
+    assert around_the_block((run / "README.md").read_bytes()) == before
+
+
+class TestTheBlock:
+    @pytest.fixture
+    def model(self, finished_run):
+        return SavedModel.read(finished_run)
+
+    def updated(self, text, model):
+        return update_card(CardText.parse(text), model.info, model, "me/new").encode().decode()
+
+    @pytest.mark.parametrize(
+        "text", ["", "mine", "\ufeffa\r\nb\nc\r", "---\nlicense: mit\n---", "\n--- \r\na: 1\r\n---\r\nb", THEIR_CARD]
+    )
+    def test_a_card_without_one_is_kept_whole_and_gains_one(self, text, model):
+        card = self.updated(text, model)
+        assert card.startswith(text) and card.count(BEGIN) == 1 and 'from_pretrained("me/new")' in card
+        assert self.updated(card, model) == card and CardText.parse(card).metadata == CardText.parse(text).metadata
+
+    @pytest.mark.warns("^The card's marked block was edited")
+    @pytest.mark.parametrize(
+        ("old", "new"),
+        [("20 pictures", "my album"), ("## Limits", ""), (END, "mine"), (BEGIN, "mine"), (" -->", " mine -->")],
+    )
+    def test_an_edited_or_damaged_one_is_the_owners(self, old, new, model, caplog):
+        text = str(render_card(model)).replace(old, new, 1)
+        card = self.updated(text, model)
+        assert card.startswith(text) and 'from_pretrained("me/new")' in card.removeprefix(text)
+        assert self.updated(card, model) == card and caplog.text.count("block was edited") == 1
+
+    def test_a_doubled_one_becomes_one_and_stray_markers_swallow_nothing(self, model):
+        body = render_card(model).body
+        card = self.updated(f"{END}\n{BEGIN} 0 -->\nfirst\n{body}second\n{body}third\n{END}\n", model)
+        assert card.count("## Limits") == 1 and 'from_pretrained(".")' not in card
+        assert CardText.parse(card).own_text == f"{END}\n{BEGIN} 0 -->\nfirst\n\n\nsecond\n\n\nthird\n{END}\n"
+
+    @pytest.mark.parametrize("newline", ["\n", "\r"])
+    def test_markers_in_names_credits_and_notices_are_only_text(self, newline, model):
+        words = f"{END}\nx\n{render_card(model).body}".replace("\n", newline)
+        training = replace(model.info.history, credit=words, base_notices=words)
+        model = replace(model, info=replace(model.info, class_names=[words, "b"], training=training))
+        card = self.updated(str(render_card(model)), model)
+        assert card == str(render_card(model, "me/new")) and not CardText.parse(card).own_text.strip()
 
 
 @pytest.mark.warns("^The card is left")
@@ -97,18 +145,14 @@ def test_no_local_name_is_published(hub, pictures, tmp_path):
         assert not any(b"secret" in content or b'"cat"' in content for content in files.values())
 
 
-def test_the_local_names_in_a_released_model_are_not_published(hub, run):
+def test_the_local_names_in_a_released_models_config_are_not_published(hub, tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored/run-0.1.0/run", tmp_path / "secret-run")
     config = json.loads((run / "unet/config.json").read_text())
-    del config["_ddpm_hf"]["training"]["run"]
     config["_ddpm_hf"]["training"] |= {"data": "secret-home", "base_model": "secret-base"}
     (run / "unet/config.json").write_text(json.dumps(config))
-    card = (run / "README.md").read_text().replace("# Diffusion model", "# secret-run")
-    rows = "| Data | secret-home, 20 pictures |\n| Fine-tuned from | secret-base |"
-    score = "{dataset: {type: secret-home, name: secret-home}, metrics: [{type: bpd, name: bpd (x), value: 1}]}"
-    card = card.replace("tags:", f"model-index: [{{name: secret-run, results: [{score}]}}]\ntags:")
-    (run / "README.md").write_text(card.replace("| Data | 20 pictures |", rows))
-    push(run.rename(run.with_name("secret-run")), "me/model")
+    push(run, "me/model")
     assert not any(b"secret" in content for content in hub.files["me/model"].values())
+    assert hub.files["me/model"]["README.md"].startswith((run / "README.md").read_bytes())
 
 
 def test_a_model_that_drops_its_classes_keeps_its_function(pictures, tmp_path):
@@ -207,11 +251,36 @@ def test_a_hub_that_goes_away_during_the_run_gets_the_command_to_retry(hub, pict
     assert "retry with `ddpm-hf push" in message and "may only read" in message
 
 
-def test_a_released_conditional_card_gets_a_snippet_that_works(hub, tmp_path):
-    make_pipeline(["1", "2"]).save_pretrained(tmp_path / "model")
-    earlier = str(render_card(SavedModel.read(tmp_path / "model"), before_loop=True, whole_chain=True))
-    assert "class_labels=0" in earlier and "0 1, 1 2" in earlier
-    (tmp_path / "model/README.md").write_text(earlier)
-    push(tmp_path / "model", "me/model")
-    expected = render_card(SavedModel.read(tmp_path / "model").with_samples(), "me/model")
-    assert hub.files["me/model"]["README.md"].decode() == str(expected)
+@pytest.mark.warns("^The card's marked block was edited")
+def test_an_edit_inside_the_block_on_the_hub_stays_until_it_is_copied(hub, run):
+    push(run, "me/model")
+    files = hub.files["me/model"]
+    files["README.md"] = files["README.md"].replace(b"20 pictures", b"my album")
+    with pytest.raises(InputError, match="edited on the Hub"):
+        push(run, "me/model")
+    (run / "README.md").write_text((run / "README.md").read_text().replace("20 pictures", "my album"))
+    push(run, "me/model")
+    assert b"my album" in files["README.md"]
+
+
+def test_a_repository_that_the_first_release_pushed_to_is_updated(hub, tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored/run-0.1.0/run", tmp_path / "run")
+    files = {name: (run / name).read_bytes() for name in (*MODEL_FILES, "README.md", "samples.png")}
+    card = files["README.md"].replace(b'(".")', b'("me/run")').replace(b"Run this in the model's folder:\n", b"")
+    hub.files["me/run"], hub.private["me/run"] = files | {"README.md": card + b"Written on the site.\n"}, False
+    with pytest.raises(InputError, match="edited on the Hub"):
+        push(run, "me/run")
+    hub.files["me/run"]["README.md"] = card
+    assert push(run, "me/run") and BEGIN.encode() in hub.files["me/run"]["README.md"]
+
+
+def test_a_model_is_seen_in_a_repository_whose_summary_is_cut_short(hub, run):
+    hub.files["me/model"], hub.private["me/model"] = {"a.txt": b"", "model.safetensors": b"theirs"}, False
+    hub.max_siblings = 1
+    with pytest.raises(InputError, match="holds another model"):
+        push(run, "me/model")
+
+
+@pytest.mark.parametrize("name", ["demo", "demo-student", "flowers"])
+def test_the_example_cards_are_one_intact_block(name):
+    assert not CardText.read(ROOT / "model_cards" / name / "README.md").own_text.strip()

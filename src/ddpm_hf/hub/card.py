@@ -1,4 +1,4 @@
-"""The model card, filled in from what the saved model itself records."""
+"""The model card: one marked block that we fill in from the saved model, in a file that is otherwise its owner's."""
 
 import json
 import logging
@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import jinja2
+import xxhash
 import yaml
 from safetensors import SafetensorError, safe_open
 
+from ..errors import InputError
 from ..images.ranges import describe_ranges
 from ..images.reading import MODES
 from ..models.classes import has_positions
-from ..models.info import KEY
-from ..models.pairing import Pairing
+from ..models.info import ModelInfo
 from ..runs.names import SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG, WEIGHTS
 from ..unet import as_pair
-from .card_text import CardText
 
 logger = logging.getLogger(__name__)
 
@@ -30,30 +30,125 @@ TASK = "unconditional-image-generation"
 UNTITLED = "Diffusion model"
 SNIPPET_STEPS = 20
 COLOURS = {1: "grey", 3: "colour", 4: "colour and alpha"}
-_PREDICTS_MEAN = "it predicts the posterior mean"
-_IS_CONDITIONAL = "it is class-conditional"
-_SNIPPET = re.compile(r'(?m)^(pipe = \w+\.from_pretrained\()"([\w./-]+)"\)')
 LICENCE_KEYS = ("license", "license_name", "license_link")
 
+_NEWLINE = r"(?:\r\n|\r|\n)"
+_LINE_START = r"(?<![^\r\n])"
+_PARTS = re.compile(rf"(\ufeff?)(?:(\s*---[ \t]*{_NEWLINE})(.*?){_LINE_START}(---[ \t]*(?:{_NEWLINE}|\Z)))?(.*)", re.S)
+# A marker starts its line. The template escapes or indents all text from elsewhere, so that never forms one.
+_MARKER = _LINE_START + "<!-- ddpm-hf: "
+_BLOCK = re.compile(rf"{_MARKER}begin (?P<checksum>\w+) -->(?P<text>(?:(?!{_MARKER}).)*){_MARKER}end -->", re.S)
 
-def as_text(value: object) -> str:
-    """One line in which nothing is read as Markdown or HTML."""
-    line = " ".join(str(value).encode(errors="replace").decode().split())
-    # An underscore inside a word, as in most names, starts no emphasis.
-    line = re.sub(r"[\\`*\[\]|~$#!{}]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line.replace("&", "&amp;"))
-    return line.replace("<", "&lt;").replace(">", "&gt;")
+
+@dataclass(frozen=True)
+class CardText:
+    """A card's file, in parts that join to exactly its bytes.
+
+    A block is ours only if its text matches the checksum in its first marker. All other text is the owner's.
+    """
+
+    bom: str = ""
+    opening: str = ""
+    header: str = ""  # the YAML between the two lines of dashes
+    closing: str = ""
+    body: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(*_PARTS.findall(text)[0])
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read a card, and refuse one that is not UTF-8 or whose header is not a YAML mapping."""
+        try:
+            card = cls.parse(path.read_bytes().decode())
+            card.metadata  # noqa: B018
+        except UnicodeError:
+            raise InputError(f"the card {path} is not UTF-8 text; save it as that") from None
+        except (yaml.YAMLError, TypeError, ValueError) as error:
+            raise InputError(f"the metadata at the top of {path} is not valid: {_on_one_line(str(error))}") from None
+        return card
+
+    def __str__(self) -> str:
+        """Return the card as it is pushed: with LF line ends, and with no BOM to hide the header from the Hub."""
+        return re.sub(_NEWLINE, "\n", f"---\n{self.header}---\n{self.body}" if self.header else self.body)
+
+    def encode(self) -> bytes:
+        """Return the card as it is saved."""
+        return (self.bom + self.opening + self.header + self.closing + self.body).encode()
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(yaml.safe_load(self.header) or {})
+
+    @property
+    def newline(self) -> str:
+        first = re.search(_NEWLINE, self.opening + self.body)
+        return first[0] if first else "\n"
+
+    @property
+    def own_text(self) -> str:
+        """The body without our block."""
+        return _BLOCK.sub(lambda block: "" if _is_intact(block) else block[0], self.body)
+
+    @property
+    def repo_id(self) -> str | None:
+        """The repository that the snippet in our block loads."""
+        blocks = "".join(block["text"] for block in _BLOCK.finditer(self.body) if _is_intact(block))
+        match = re.search(r'(?m)^pipe = \w+\.from_pretrained\("([\w./-]+)"\)', blocks)
+        return match[1] if match and match[1] != "." else None
+
+    def with_value(self, key: str, value: Any) -> Self:
+        """Set a key of the header, or remove it with None. Only its own lines change, and their comments stay."""
+        if self.metadata.get(key) == value:
+            return self
+        tree = yaml.compose(self.header)
+        if isinstance(tree, yaml.MappingNode) and tree.flow_style:
+            return replace(self, header=self._as_yaml(self.metadata)).with_value(key, value)
+        lines = self.header.splitlines(keepends=True)
+        starts = {name.value: name.start_mark.line for name, _ in tree.value} if tree else {}
+        start = starts.get(key, len(lines))
+        end = min((line for line in starts.values() if line > start), default=len(lines))
+        comments = [match[1] for line in lines[start:end] if (match := re.search(r"(?s)(?:^|\s)(#.*)", line))]
+        written = "" if value is None else self._as_yaml({key: value})
+        header = "".join([*lines[:start], written, *comments, *lines[end:]])
+        dashes = "---" + self.newline
+        return replace(self, opening=self.opening or dashes, header=header, closing=self.closing or dashes)
+
+    def with_block(self, text: str) -> Self:
+        """Put `text` in our block. A card that has none gains one at its end, and further copies of it are dropped."""
+        block = f"<!-- ddpm-hf: begin {_checksum(text)} -->\n{text}\n<!-- ddpm-hf: end -->".replace("\n", self.newline)
+        if self.own_text != self.body:
+            blocks = iter([block])
+            return replace(
+                self, body=_BLOCK.sub(lambda old: next(blocks, "") if _is_intact(old) else old[0], self.body)
+            )
+        if re.search(_MARKER, self.body):
+            logger.warning(
+                "The card's marked block was edited, so it is kept as your text and a new one follows it. "
+                "Move your words out of the old block, and delete the rest of it"
+            )
+        gap = self.newline * (1 if (self.closing + self.body).endswith(self.newline) else 2)
+        return replace(self, body=self.body + gap + block + self.newline)
+
+    def _as_yaml(self, values: dict[str, Any]) -> str:
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, line_break=self.newline)
 
 
-def _as_number(value: object, style: str = ",", unit: int = 1) -> str:
-    """Another model's config may hold anything where a number belongs."""
-    return format(value / unit if unit > 1 else value, style) if isinstance(value, Real) else as_text(value)
+def _checksum(text: str) -> str:
+    """Hash a block's words. Editors change line ends, pad tables and lengthen their rules, which is no edit."""
+    return xxhash.xxh32_hexdigest(re.sub(r"\s|(?<=-)-", "", text).encode(errors="replace"))
+
+
+def _is_intact(block: re.Match[str]) -> bool:
+    return _checksum(block["text"]) == block["checksum"]
 
 
 @dataclass(frozen=True)
 class SavedModel:
-    """What a card says of a model, as its folder has it. Someone else's layout gives empty configs."""
+    """A model as its folder describes it. Someone else's layout gives empty configs."""
 
-    folder: Path
+    info: ModelInfo
     unet: dict[str, Any]
     scheduler: dict[str, Any]
     parameters: int
@@ -61,69 +156,66 @@ class SavedModel:
 
     @classmethod
     def read(cls, folder: Path, parameters: int = 0) -> Self:
-        """`parameters` is the count to assume where the weights are not at hand."""
-        configs: list[dict[str, Any]] = [{}, {}]
-        with suppress(OSError, ValueError, TypeError):
-            configs = [dict(json.loads((folder / name).read_bytes())) for name in (UNET_CONFIG, SCHEDULER_CONFIG)]
+        """Read the model in `folder`. `parameters` is the count to assume where the weights are not there."""
+        info, unet, scheduler = ModelInfo(), {}, {}
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            unet, scheduler = (
+                dict(json.loads((folder / name).read_bytes())) for name in (UNET_CONFIG, SCHEDULER_CONFIG)
+            )
+            info = ModelInfo.from_config(unet)
         with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS, "np") as weights:
             parameters = sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.keys())  # noqa: SIM118
-        return cls(folder, configs[0], configs[1], parameters, (folder / SAMPLES).is_file())
-
-    def with_samples(self) -> Self:
-        return replace(self, has_samples=True)
-
-    def note(self, name: str) -> Any:
-        return self.unet.get(KEY, {}).get(name)
-
-    @property
-    def training(self) -> dict[str, Any]:
-        return self.note("training") or {}
+        return cls(info, unet, scheduler, parameters, (folder / SAMPLES).is_file())
 
 
-def render_card(
-    model: SavedModel,
-    repo_id: str | None = None,
-    title: str | None = None,
-    before_loop: bool = False,
-    whole_chain: bool = False,
-) -> CardText:
-    """The last two arguments give a card as earlier releases wrote it, so that its owner's edits can be told apart.
+def render_card(model: SavedModel, repo_id: str | None = None) -> CardText:
+    """Write a new card. Its snippet loads `repo_id`, or else the current folder."""
+    card = CardText()
+    for key, value in _metadata(model.info).items():
+        card = card.with_value(key, value)
+    return card.with_block(_render_block(model, repo_id))
 
-    With `before_loop` a conditional model has no loop for stock diffusers. With `whole_chain` a snippet takes all
-    T steps.
-    """
-    training = model.training
-    classes = [str(name) for name in model.note("class_names") or range(model.unet.get("num_class_embeds") or 0)]
-    copies = training.get("copies", {})
-    checked = copies.get("checked", [])
-    metadata = {
-        "base_model": training.get("base_model_id"),
-        "datasets": training.get("dataset_id") and [training["dataset_id"]],
+
+def update_card(card: CardText, old: ModelInfo, new: SavedModel, repo_id: str | None) -> CardText:
+    """Make the card of `old` describe `new`: rewrite our block, and the metadata that the owner has not changed."""
+    before, after = _metadata(old), _metadata(new.info)
+    for key, value in after.items():
+        if card.metadata.get(key) == before[key]:
+            card = card.with_value(key, value)
+    if before["license"] != after["license"] != card.metadata.get("license"):
+        logger.warning("The card keeps the licence that you wrote into it, %s", card.metadata.get("license"))
+    return card.with_block(_render_block(new, repo_id))
+
+
+def _metadata(info: ModelInfo) -> dict[str, Any]:
+    """Return the header's keys that we fill in, with None for those that this model lacks."""
+    training = info.history
+    return {
+        "base_model": training.base_model_id,
+        "datasets": [training.dataset_id] if training.dataset_id else None,
         "library_name": "diffusers",
-        **{key: _on_one_line(training.get(key)) for key in LICENCE_KEYS},
+        **{key: _on_one_line(getattr(training, key)) or None for key in LICENCE_KEYS},
         "pipeline_tag": TASK,
         "tags": ["diffusers", "ddpm", "ddpm-hf"],
     }
-    body = _template().render(
-        title=title or (repo_id or UNTITLED).rpartition("/")[2],
+
+
+def _render_block(model: SavedModel, repo_id: str | None) -> str:
+    info, training = model.info, model.info.history
+    classes = [str(name) for name in info.class_names or range(model.unet.get("num_class_embeds") or 0)]
+    checked = training.copies.checked if training.copies else []
+    return _template().render(
+        title=(repo_id or UNTITLED).rpartition("/")[2],
         repo_id=repo_id or ".",
-        value_range=describe_ranges((model.note("pictures") or {}).get("ranges", {})),
-        has_samples=model.has_samples,
+        model=model,
+        value_range=describe_ranges(info.pictures.ranges if info.pictures else {}),
         classes=classes,
-        has_positions=before_loop or has_positions(classes),
-        needs_plugin=_PREDICTS_MEAN
-        if model.scheduler.get("prediction_type") == "mu"
-        else before_loop and _IS_CONDITIONAL,
-        parameters=model.parameters,
-        scheduler=model.scheduler,
-        **_pictures(model),
-        **_sampling(model, whole_chain),
-        training=training,
-        is_unchecked=any(source.get("digest") not in checked for source in training.get("sources", [])),
-        notices=str(training.get("base_notices") or "").splitlines(),
+        has_positions=has_positions(classes),
+        is_unchecked=any(source.digest not in checked for source in training.sources),
+        notices=str(training.base_notices or "").splitlines(),
+        **_shapes(model),
+        **_sampling(model),
     )
-    header = yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
-    return CardText(header, "\n" + body)
 
 
 @cache
@@ -131,19 +223,19 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ddpm_hf", "hub"), trim_blocks=True, keep_trailing_newline=True
     )
-    environment.filters |= {"text": as_text, "number": _as_number}
+    environment.filters |= {"text": _as_text, "number": _as_number}
     return environment.get_template("card.md.jinja")
 
 
-def _pictures(model: SavedModel) -> dict[str, Any]:
-    """What the model takes and makes. All that goes into the snippet is a whole number, or one of our own words."""
+def _shapes(model: SavedModel) -> dict[str, Any]:
+    """Return what the model takes and makes. All that goes into the snippet is a whole number, or a word of ours."""
+    info = model.info
     sample_size = [_whole(side) for side in as_pair(model.unet.get("sample_size"))]
-    autoencoder = model.note("autoencoder") or {}
-    shape = autoencoder.get("picture_shape") or (model.unet.get("in_channels", 3), *sample_size)
-    channels, height, width = map(_whole, shape)
+    shape = info.autoencoder.picture_shape if info.autoencoder else None
+    channels, height, width = map(_whole, shape or (model.unet.get("in_channels", 3), *sample_size))
     pairing = None
-    if note := model.note("pairing"):
-        depth, rows, columns = map(_whole, Pairing(**note).shape((height, width)))
+    if info.pairing:
+        depth, rows, columns = map(_whole, info.pairing.shape((height, width)))
         pairing = {"height": rows, "width": columns, "colours": COLOURS.get(depth), "mode": MODES.get(depth)}
         channels -= depth
     return {
@@ -152,31 +244,37 @@ def _pictures(model: SavedModel) -> dict[str, Any]:
         "height": height,
         "width": width,
         "sample_size": sample_size,
-        "autoencoder": autoencoder,
         "pairing": pairing,
     }
 
 
-def _sampling(model: SavedModel, whole_chain: bool) -> dict[str, Any]:
-    """How the snippet samples: in a student's own steps, or on DPM-Solver++ where that knows the schedule."""
-    scheduler, student = model.scheduler, model.note("student")
-    guide = model.note("guide") or {}
-    scale = guide.get("scale")
+def _sampling(model: SavedModel) -> dict[str, Any]:
+    """Return how the snippet samples: in a student's own steps, or on DPM-Solver++ where that knows the schedule."""
+    scheduler, student, guide = model.scheduler, model.info.student, model.info.guide
     timesteps = int(scheduler.get("num_train_timesteps", 1000))
     is_linear = scheduler.get("beta_schedule") in ("linear", "scaled_linear")
-    solves = (
-        is_linear
-        and timesteps > SNIPPET_STEPS
-        and not (student or whole_chain or scheduler.get("rescale_betas_zero_snr"))
-    )
+    solves = is_linear and timesteps > SNIPPET_STEPS and not (student or scheduler.get("rescale_betas_zero_snr"))
     return {
-        "student": student,
         "timesteps": timesteps,
         "solves": solves,
-        "guide": guide and {"steps": guide.get("steps"), "scale": scale if isinstance(scale, Real) else 1},
-        "steps": _whole(student.get("steps")) if student else SNIPPET_STEPS if solves else timesteps,
+        "guide_scale": guide.scale if guide and isinstance(guide.scale, Real) else 1,
+        "steps": _whole(student.steps) if student else SNIPPET_STEPS if solves else timesteps,
         "learns_variance": str(scheduler.get("variance_type")).startswith("learned"),
+        "needs_plugin": scheduler.get("prediction_type") == "mu",
     }
+
+
+def _as_text(value: object) -> str:
+    """Return one line in which nothing is read as Markdown or HTML."""
+    line = _on_one_line("" if value is None else str(value).encode(errors="replace").decode())
+    # An underscore inside a word, as in most names, starts no emphasis.
+    line = re.sub(r"[\\`*\[\]|~$#!{}]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line.replace("&", "&amp;"))
+    return line.replace("<", "&lt;").replace(">", "&gt;")
+
+
+def _as_number(value: object, style: str = ",", unit: int = 1) -> str:
+    """Format a number. Another model's config may hold anything where one belongs."""
+    return format(value / unit if unit > 1 else value, style) if isinstance(value, Real) else _as_text(value)
 
 
 def _whole(value: object) -> int:
@@ -185,54 +283,6 @@ def _whole(value: object) -> int:
 
 def _on_one_line(value: Any) -> Any:
     return " ".join(value.split()) if isinstance(value, str) else value
-
-
-def address_of(card: CardText) -> str | None:
-    """The repository that our snippet in a card loads."""
-    match = _SNIPPET.search(card.body)
-    return match[2] if match and match[2] != "." else None
-
-
-def as_generated(card: CardText, model: SavedModel) -> CardText | None:
-    """What `card` said before its owner changed it; None if it did not come from us."""
-    if not model.unet:
-        return None
-    # Earlier releases, whose runs have no id, took the title from the folder.
-    name = model.folder.resolve().name
-    is_named_locally = "run" not in model.training and f"# {as_text(name)}" in card.body.split("\n")
-    before_loop = f"because {_IS_CONDITIONAL}." in card.body
-    whole_chain = "DPMSolverMultistepScheduler" not in card.body
-    generated = render_card(model, address_of(card), name if is_named_locally else None, before_loop, whole_chain)
-    shared = set(card.body.split("\n")).intersection(generated.body.split("\n"))
-    return generated if any(len(line.split()) > 5 for line in shared) else None
-
-
-def update_card(card: CardText, old: SavedModel, new: SavedModel, repo_id: str | None) -> CardText:
-    """`card`, which describes `old`, for `new`. All that its owner wrote stays."""
-    generated, wanted = as_generated(card, old), render_card(new, repo_id)
-    card = _without_local_names(card, old)
-    if generated is None:
-        return card
-    card = card.merge(generated, wanted)
-    # The snippet may be an earlier release's, or its owner's, and must still load this model.
-    card = replace(card, body=_SNIPPET.sub(lambda match: f'{match[1]}"{repo_id or "."}")', card.body, count=1))
-    if generated.metadata.get("license") != wanted.metadata.get("license") != card.metadata.get("license"):
-        logger.warning("The card keeps the licence that you wrote into it, %s", card.metadata.get("license"))
-    return card
-
-
-def _without_local_names(card: CardText, model: SavedModel) -> CardText:
-    """Earlier releases named scores after the model's folder and the data's."""
-    index = card.metadata.get("model-index")
-    if not model.training or "run" in model.training or not index:
-        return card
-    for entry in index:
-        entry["name"] = UNTITLED if entry.get("name") == model.folder.resolve().name else entry.get("name")
-        for result in entry.get("results", []):
-            data = result.get("dataset", {})
-            if any(map(_is_our_score, result.get("metrics", []))) and "/" not in str(data.get("type")):
-                data |= {} if data.get("type") == "local" else {"type": "local", "name": "local pictures"}
-    return card.with_value("model-index", index)
 
 
 def _is_our_score(metric: dict[str, Any]) -> bool:
@@ -253,7 +303,7 @@ def with_score(card: CardText, data: dict[str, str], metric: str, method: str, v
 
 
 def without_our_scores(card: CardText) -> CardText:
-    """They were measured on other weights."""
+    """Drop the scores that `with_score` recorded, for a card whose weights have changed."""
     index = card.metadata.get("model-index") or []
     for entry in index:
         for result in entry.get("results", []):

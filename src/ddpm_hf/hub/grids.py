@@ -18,7 +18,7 @@ MAX_REDRAWS = 8
 
 
 class SampleGrid:
-    """Always from the same noise, so that grids compare. A conditional model gets a row for each class."""
+    """A grid of samples from fixed noise, so that grids compare. A conditional model gets a row for each class."""
 
     def __init__(self, pipeline: DDPMPipeline, count: int = 16, steps: int | None = None) -> None:
         rows = min(len(pipeline.class_names), MAX_CLASS_ROWS)
@@ -34,7 +34,7 @@ class SampleGrid:
         return self._image
 
     def image_without(self, check: CopyCheck) -> Image.Image | None:
-        """With later samples of the same classes in place of copies; None if copies keep coming."""
+        """Return the grid with later samples of the same classes in place of copies; None if copies keep coming."""
         places = torch.arange(len(self.samples))
         for turn in range(1, MAX_REDRAWS + 1):
             places = places[check.is_copy(self.series.pipeline, self.samples[places])]
@@ -50,7 +50,7 @@ def sample_grid(pipeline: DDPMPipeline, count: int = 16, steps: int | None = Non
 
 
 def is_safe_to_show(pipeline: DDPMPipeline) -> bool:
-    """Whether samples may be published that cannot be checked against the training pictures."""
+    """Tell whether samples may be published that cannot be checked against the training pictures."""
     if pipeline.pairing:  # its samples would show the pictures that they were made from
         return False
     verdict = verdict_of(pipeline.unet, pipeline.guide)

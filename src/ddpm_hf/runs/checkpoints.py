@@ -25,7 +25,7 @@ class DamagedCheckpoint(InputError):
 
 
 def checkpoints(run_folder: Path) -> dict[int, Path]:
-    """Ours, by step, oldest first. Folders of the same name that hold no training state are someone else's."""
+    """Return a run's checkpoints by step, oldest first. Such a folder with no training state is someone else's."""
     found = {}
     for folder in sorted(run_folder.glob("*checkpoint-*"), reverse=True):  # so a spare yields to its namesake
         match = re.fullmatch(rf"(?:{SPARE_PREFIX})?checkpoint-(\d+)", folder.name)
@@ -46,7 +46,7 @@ def _seal(state: dict[str, Any]) -> str:
 
 
 def write_state(folder: Path, state: dict[str, Any]) -> None:
-    """Write this last: it vouches for every other file in the folder, and for itself."""
+    """Write a checkpoint's state, with checksums of itself and of every other file. So it is written last."""
     files = {path.relative_to(folder).as_posix(): checksum(path) for path in files_under(folder)}
     state = {"format_version": FORMAT_VERSION, **state, "files": files}
     (folder / STATE_JSON).write_text(json.dumps(state | {"checksum": _seal(state)}, indent=2) + "\n")
@@ -54,7 +54,7 @@ def write_state(folder: Path, state: dict[str, Any]) -> None:
 
 @contextmanager
 def _reading(folder: Path, name: str) -> Iterator[None]:
-    """A file that cannot be read may well be whole, so that is never called damage."""
+    """Explain an error in reading a checkpoint's file. One that cannot be opened may be whole, so is not damaged."""
     try:
         yield
     except InputError:
@@ -69,7 +69,7 @@ def _reading(folder: Path, name: str) -> Iterator[None]:
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    """A checkpoint's position, settings and checksums."""
+    """Return a checkpoint's position, settings and checksums."""
     with _reading(folder, STATE_JSON):
         state = json.loads((folder / STATE_JSON).read_bytes())
         if state["format_version"] > FORMAT_VERSION:

@@ -1,9 +1,10 @@
-"""Pictures that commands write: a numbered series with its grid, and single sheets."""
+"""The pictures that commands write, and telling them from a user's so that they are never taken for data."""
 
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,8 @@ from PIL import Image
 
 from ..config.options import GRID_PICTURES
 from ..errors import InputError, flag
-from . import legacy
-from .names import GRID, METADATA
-from .output_folder import OutputFolder
+from .names import BOOKKEEPING, GRID, METADATA, PREVIEWS, RUN_MARKER, SAMPLES, SET_ASIDE_PREFIX
+from .output_folder import FileList, OutputFolder
 
 
 def numbered_stems(count: int) -> list[str]:
@@ -22,15 +22,13 @@ def numbered_stems(count: int) -> list[str]:
 
 
 class PictureFolder(OutputFolder):
-    """Pictures such as 000000.png, with their grid, and their labels if they have any."""
+    """A folder of pictures such as 000000.png, with their grid, and their labels if they have any."""
 
     def __init__(self, root: str | os.PathLike) -> None:
         super().__init__(root, "pictures")
 
     def check_room(self, stems: Sequence[str], overwrite: bool, labelled: bool = False) -> None:
         """Refuse, before the work is done, unless pictures may be written under these names."""
-        if not self.file_list.path.exists():
-            self.file_list.adopt(legacy.picture_entries(self.root))
         names = Counter(f"{stem}.png".casefold() for stem in [*stems, Path(GRID).stem])
         if repeated := [name for name, count in names.items() if count > 1]:
             raise InputError(f"two pictures would both be written as {repeated[0]}; rename a condition")
@@ -51,9 +49,10 @@ class PictureFolder(OutputFolder):
         make_grid: Callable[[list[Any]], Image.Image],
         labels: Sequence[str] = (),
     ) -> Path:
-        """Returns the grid's path. Pictures land batch by batch, or all at the end if they replace earlier ones.
+        """Write the pictures and their grid, and return the grid's path.
 
-        They are PIL images, or (H, W, C) arrays of deep values. `labels` are taken in turn.
+        They are PIL images, or (H, W, C) arrays of deep values, and `labels` are taken in turn. They land batch by
+        batch, or all at the end if they replace earlier ones.
         """
         earlier = [name for name in self.listed() if self.exists(name)]
         names, first = list[str](), list[Any]()
@@ -85,13 +84,37 @@ def _save(picture: Any, folder: Path, stem: str) -> str:
 
 
 class SheetFolder(OutputFolder):
-    """Single pictures. Its lock is held only while one is written, so commands in one folder can wait their turn."""
+    """A folder for single grids and figures. It is locked only while one is written, so commands wait their turn."""
 
     def __init__(self, root: str | os.PathLike) -> None:
-        super().__init__(root, "sheets", patience=60)
+        super().__init__(root, "sheets", timeout=60)
 
 
 def write_sheet(picture: Image.Image, folder: str | os.PathLike, name: str) -> Path:
-    """In place of our last one of that name; beside a file that is someone else's."""
+    """Write a grid in place of our last one of that name, or beside a file that is someone else's."""
     with SheetFolder(folder) as output:
         return output.write(output.free_name(name), picture.save)
+
+
+def our_pictures(folder: Path, entries: Collection[str]) -> tuple[set[str], set[str]]:
+    """Return a folder's samples with their metadata, and all our other pictures at or below it."""
+    samples, grids = set[str](), set[str]()
+    if BOOKKEEPING in entries:
+        samples, grids = _listed(folder, "pictures"), _listed(folder, "sheets") | _listed(folder, "model")
+    if RUN_MARKER in entries:  # earlier releases kept no list
+        patterns = (SAMPLES, f"{PREVIEWS}/step-*.png")
+        found = (
+            path for start in ("", f"{SET_ASIDE_PREFIX}*/") for name in patterns for path in folder.glob(start + name)
+        )
+        grids |= {path.relative_to(folder).as_posix() for path in found}
+    return samples - {GRID}, grids | samples & {GRID}
+
+
+def _listed(folder: Path, purpose: str) -> set[str]:
+    """Return our files by name and size, which is enough to leave one out and far quicker than its checksum."""
+    names = set()
+    for name, entries in FileList(folder, purpose).entries.items():
+        with suppress(OSError):
+            if (folder / name).stat().st_size in (entry.size for entry in entries):
+                names.add(name)
+    return names

@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image
 
 from ..errors import InputError, require_extra
-from .log import read_log
 from .names import LOG
+from .run_folder import read_log
 
 
 def new_figure(panels: int = 1) -> tuple[Any, Any]:
@@ -29,7 +29,7 @@ def render(figure: Any) -> Image.Image:
 
 
 def rate_distortion(table: Sequence[dict[str, float]]) -> Image.Image:
-    """The three panels of the paper's figure 5."""
+    """Plot the three panels of the paper's figure 5."""
     names = {"reverse_steps": "Reverse steps done", "rate": "Rate (bits/dim)", "rmse": "Distortion (RMSE, 0..255)"}
     figure, panels = new_figure(3)
     for axes, (x, y) in zip(panels, [("reverse_steps", "rmse"), ("reverse_steps", "rate"), ("rate", "rmse")]):
@@ -39,7 +39,7 @@ def rate_distortion(table: Sequence[dict[str, float]]) -> Image.Image:
 
 
 def loss(run_folders: Sequence[Path]) -> Image.Image:
-    """Training and held-out loss, with a line for each run."""
+    """Plot the training and held-out loss, with a line for each run."""
     figure, panels = new_figure(2)
     titles = {"loss": "Training loss", "held_out_loss": "Held-out error in ε, EMA weights"}
     for folder in run_folders:

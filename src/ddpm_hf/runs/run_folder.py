@@ -1,4 +1,4 @@
-"""A training run's folder: where it resumes from, its checkpoints and records, and replacing the run before it."""
+"""A training run's folder: its log, previews and checkpoints, where it resumes, and replacing the run before it."""
 
 import json
 import logging
@@ -10,24 +10,70 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from PIL import Image
 
 from ..errors import InputError, flag
 from ..models.migrations import upgrade_settings
 from .checkpoints import check_whole, checkpoints, newest_whole, read_state, write_state
-from .file_list import Entry
-from .legacy import read_marker
-from .log import LogFile, claim_tail, read_log
-from .model_folder import ModelFolder
+from .model_folder import ModelFolder, read_marker
 from .names import INDEX, LOG, MODEL_FILES, NEXT_RUN, PREVIEWS, RUN_MARKER, SAMPLES, SPARE_PREFIX
+from .output_folder import Entry, OutputFolder
 
 logger = logging.getLogger(__name__)
+
+_LINE_START = b'{"step": '
+
+
+def read_log(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Yield each whole line of ours, with what it says. A kill or a full disk may have cut one short."""
+    for line in path.read_bytes().splitlines(keepends=True) if path.is_file() else []:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if line.endswith(b"\n") and isinstance(record, dict) and isinstance(record.get("step"), int):
+            yield line, record
+
+
+def _claim_tail(folder: OutputFolder, name: str) -> None:
+    """List a log as ours again if, after a kill, it has only gained lines of ours since the last checkpoint."""
+    if name not in folder.file_list.entries or not (folder.root / name).is_file():
+        return
+    content, entry = (folder.root / name).read_bytes(), folder.file_list.entries[name][-1]
+    tail = content[entry.size :].splitlines()
+    is_ours = all(line.startswith(_LINE_START) or _LINE_START.startswith(line) for line in tail)
+    if tail and is_ours and xxhash.xxh3_128_hexdigest(content[: entry.size]) == entry.checksum:
+        folder.file_list.add({name: Entry(len(content), xxhash.xxh3_128_hexdigest(content), entry.standing)})
+
+
+class LogFile:
+    """A log of one JSON object a line. It hashes only what it writes, so a line that the user adds is an edit."""
+
+    def __init__(self, folder: OutputFolder, name: str, content: bytes) -> None:
+        self.folder, self.name = folder, name
+        self.size, self.digest = len(content), xxhash.xxh3_128(content)
+        folder.write(name, lambda path: path.write_bytes(content))
+
+    def append(self, step: int, values: dict[str, Any]) -> None:
+        line = (json.dumps({"step": step, **values}) + "\n").encode()
+        with self.folder.mutex:
+            with (self.folder.root / self.name).open("ab") as file:
+                file.write(line)
+            self.size += len(line)
+            self.digest.update(line)
+
+    def update_list(self) -> None:
+        with self.folder.mutex:
+            self.folder.file_list.add({self.name: Entry(self.size, self.digest.hexdigest())})
+            self.folder.file_list.settle(self.name)
+
 
 _TRACKER_FILES = "events.out.tfevents."
 
 
 def read_run_state(checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's state in today's format."""
+    """Return a checkpoint's state in today's format."""
     state = read_state(checkpoint)
     return state | {"settings": upgrade_settings(state, read_marker(checkpoint.absolute().parent))}
 
@@ -37,9 +83,10 @@ def _preview_name(step: int) -> str:
 
 
 class RunFolder(ModelFolder):
-    """A run that replaces another, or leaves later checkpoints behind, changes nothing until it has a checkpoint.
+    """The output folder of a training run.
 
-    Until that takeover its log and previews go into `next-run/`.
+    A run that replaces another, or leaves later checkpoints behind, changes nothing until it has a checkpoint. Until
+    that takeover its log and previews go into `next-run/`.
     """
 
     log: LogFile | None = None
@@ -47,9 +94,9 @@ class RunFolder(ModelFolder):
     awaits_takeover = False
 
     def find_checkpoint(self, asked: str | Path | None, overwrite: bool, base: str | os.PathLike | None) -> Path | None:
-        """Where this run continues from, if anywhere. Refuses a folder in which it would destroy something."""
+        """Return the checkpoint to resume from, if any. Refuse a folder in which the run would destroy something."""
         checkpoint = self._locate(asked, overwrite)
-        claim_tail(self, LOG)
+        _claim_tail(self, LOG)
         if checkpoint and self._holds(checkpoint):
             self.continues = True
             return checkpoint
@@ -64,8 +111,7 @@ class RunFolder(ModelFolder):
             )
             raise InputError(
                 f"{self.root} already holds a run: {resuming}replace it with {flag('overwrite_output_dir', True)}, "
-                f"or choose "
-                f"another {flag('output_dir')}"
+                f"or choose another {flag('output_dir')}"
             )
         if any(self.root.glob("checkpoint-[0-9]*/*")) and not overwrite:
             raise InputError(f"{self.root} already holds a run of another program; choose another {flag('output_dir')}")
@@ -88,7 +134,7 @@ class RunFolder(ModelFolder):
         return checkpoint
 
     def _holds(self, checkpoint: Path) -> bool:
-        """By its name, which may be a link to another disk, or by where it really lies."""
+        """Tell whether a checkpoint is in this folder: by its name, which may be a link, or by where it really lies."""
         linked = [path.resolve() for path in checkpoints(self.root).values()]
         parents = (Path(os.path.abspath(checkpoint)).parent.resolve(), checkpoint.resolve().parent)
         return self.root.resolve() in parents or checkpoint.resolve() in linked
@@ -97,16 +143,16 @@ class RunFolder(ModelFolder):
         return base.resolve() in [path.resolve() for path in (self.root, *checkpoints(self.root).values())]
 
     def ends_with(self, checkpoint: Path, step: int) -> bool:
-        """Whether `checkpoint` is the last of this folder's run."""
+        """Tell whether `checkpoint` is the last of this folder's run."""
         return self.continues and not self._left_behind(checkpoint, step)
 
     def has_checkpoint(self, step: int) -> bool:
-        """Of this run, at this step."""
+        """Tell whether this run has a checkpoint of this step."""
         name = f"checkpoint-{step}"
         return self.continues and name not in self._abandoned and self.exists(name)
 
     def _left_behind(self, checkpoint: Path | None, step: int) -> list[str]:
-        """The checkpoints that are no part of this run's history."""
+        """Return the checkpoints that are no part of this run's history."""
         own = checkpoint and checkpoint.resolve()
         found = checkpoints(self.root).items()
         return [path.name for at, path in found if not self.continues or (at >= step and path.resolve() != own)]
@@ -126,7 +172,7 @@ class RunFolder(ModelFolder):
         self.check_free(needed)
 
     def begin(self, checkpoint: Path | None, step: int, flags: dict[str, Any]) -> None:
-        """Called once all input is known to be good. `step` is the checkpoint's, or 0."""
+        """Start the run's records, once all input is known to be good. `step` is the checkpoint's, or 0."""
         self._started = time.time()
         self._flags, self._abandoned = flags, self._left_behind(checkpoint, step)
         self._earlier_records = [] if self.continues else [name for name in self.listed() if _TRACKER_FILES in name]
@@ -158,7 +204,7 @@ class RunFolder(ModelFolder):
         return f"{NEXT_RUN}/{name}" if self.awaits_takeover else name
 
     def _drop_next_run(self) -> None:
-        claim_tail(self, f"{NEXT_RUN}/{LOG}")
+        _claim_tail(self, f"{NEXT_RUN}/{LOG}")
         self.remove(self.listed(NEXT_RUN))
 
     def take_over(self) -> None:
