@@ -2,7 +2,6 @@
 
 import io
 import os
-import shutil
 import struct
 import tarfile
 import zipfile
@@ -226,7 +225,6 @@ def test_our_outputs_and_trash_are_never_data(tmp_path, monkeypatch):
     cli("sample", "model", "--num_inference_steps=1", "--output_dir=.")
     cli("figure", "forward", "model", "--image=000.png")
     cli("tune", "model", "--output_dir=tuned", "--step_counts=2", "--num_images=4")
-    shutil.copytree("samples", "from-a-release", ignore=shutil.ignore_patterns(".ddpm-hf"))
     assert cli("inspect", ".")["count"] == 8 and cli("inspect", "samples")["count"] == 16
 
 

@@ -17,7 +17,7 @@ from support import ROOT, assert_identical, at_step, cli, contents, quick_config
 from ddpm_hf import DDPMPipeline, InputError, TrainConfig, load_pipeline, train
 from ddpm_hf.config.resolving import stored_settings, with_checkpoint
 from ddpm_hf.runs.checkpoints import read_state
-from ddpm_hf.runs.log import LogFile
+from ddpm_hf.runs.run_folder import LogFile
 from ddpm_hf.runtime.exits import Interrupted
 from ddpm_hf.training.denoising import DenoisingTask
 from ddpm_hf.training.trainer import Trainer

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> Report:
     options = read_config(args, DemoOptions)
     from .. import load_pipeline, train
     from ..hub.grids import sample_grid
-    from ..runs.legacy import read_marker
+    from ..runs.model_folder import read_marker
     from ..runs.names import GRID
     from ..runs.pictures import write_sheet
 

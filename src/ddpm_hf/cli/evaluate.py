@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> Report:
     folder = ModelFolder(resolve_model(args.model))
     if folder.card_name is None:
         raise InputError(f"--write_card needs a local model with its card, and {folder.root} has none")
-    from ..hub.card_text import CardText
+    from ..hub.card import CardText
 
     with folder:  # so that no run changes the model between its scores and its card
         name = str(folder.card_name)
@@ -51,8 +51,7 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _write_scores(folder: Any, name: str, scores: dict[str, dict[str, Any]]) -> None:
-    from ..hub.card import with_score
-    from ..hub.card_text import CardText
+    from ..hub.card import CardText, with_score
 
     card = CardText.read(folder.root / name)
     for metric, score in scores.items():

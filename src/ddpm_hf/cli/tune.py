@@ -29,8 +29,7 @@ def run(args: argparse.Namespace) -> Report:
     if options.output_dir is None:
         raise InputError("name a folder for the tuned copy with --output_dir")
     from ..data.pairs import condition_files
-    from ..hub.export import export_copy
-    from ..hub.origin import Origin
+    from ..hub.export import Origin, export_copy
     from ..pipeline.loading import load_resolved, resolve_model
     from ..runs.model_folder import ModelFolder
     from ..runs.names import model_files

@@ -18,7 +18,7 @@ from ..config.options import CHANNEL_COUNTS
 from ..errors import InputError
 from ..images.decoding import DECODER_ERRORS, Page, list_pages, sniff
 from ..runs.names import BOOKKEEPING, INDEX, RUN_MARKER
-from ..runs.outputs import our_pictures
+from ..runs.pictures import our_pictures
 from .archives import MAX_BYTES_IN_MEMORY, TAR_SUFFIXES, TIFF_SUFFIXES, UNZIP_ERRORS, Archive, reading
 from .rows import Row, Rows
 from .splits import split_by_name, split_words

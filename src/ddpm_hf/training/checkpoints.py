@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..errors import UnsavedError, first_line, flag
 from ..hub.export import export
-from ..hub.repository import Repository
+from ..hub.upload import Repository
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.names import MODEL_FILES, OPTIONAL_MODEL_FILES, STATE_TENSORS
 from ..runs.run_folder import RunFolder

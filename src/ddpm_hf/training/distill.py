@@ -14,7 +14,7 @@ from ..config.training import DistillConfig
 from ..data.cache import Pictures, prepare
 from ..data.sources import open_source
 from ..errors import InputError, flag
-from ..hub.origin import Origin
+from ..hub.export import Origin
 from ..models.classes import ClassIndex
 from ..models.execution import fingerprint
 from ..models.info import StudentInfo, Training, update_info

@@ -12,8 +12,8 @@ from ..data.cache import Pictures
 from ..data.latents import Latents, encode_once
 from ..data.training_set import TrainingSet
 from ..errors import InputError, flag
-from ..hub.card_text import CardText
-from ..hub.origin import Origin
+from ..hub.card import CardText
+from ..hub.export import Origin
 from ..models import autoencoder
 from ..models.execution import fingerprint
 from ..models.info import AutoencoderInfo, update_info

@@ -18,7 +18,7 @@ from ..config.resolving import Config, report_changes, with_checkpoint, with_rec
 from ..config.training import DistillConfig, RunConfig
 from ..errors import InputError, flag
 from ..hub.card import LICENCE_KEYS
-from ..hub.repository import Repository, find_token
+from ..hub.upload import Repository, find_token
 from ..models.info import update_training
 from ..pipeline.loading import load_pipeline
 from ..pipeline.pipeline import DDPMPipeline

@@ -15,7 +15,7 @@ from ..data.report import describe
 from ..data.sources import given_data, open_source
 from ..data.training_set import TrainingSet, load_training_set, with_conditions
 from ..errors import InputError, flag
-from ..hub.origin import Origin
+from ..hub.export import Origin
 from ..images import Encoding
 from ..models.execution import fingerprint
 from ..models.info import Training, update_info, update_training

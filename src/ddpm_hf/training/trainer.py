@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..config.resolving import stored_settings
 from ..errors import InputError, RunError, UnsavedError, flag
-from ..hub.origin import Origin
+from ..hub.export import Origin
 from ..hub.upload import check_pushable, failed_push, push_to
 from ..models.info import update_training
 from ..models.verdict import unchecked_error, uncleared_sources
