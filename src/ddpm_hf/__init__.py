@@ -48,7 +48,7 @@ _HOMES = {
     "TrainCallback": "training.callbacks",
     "TrainResult": "training.run",
     "TrainState": "training.callbacks",
-    "sample": "pipeline.folders",
+    "sample": "pipeline.sample",
 }
 
 if TYPE_CHECKING:
@@ -59,9 +59,9 @@ if TYPE_CHECKING:
     from .evaluation.scores import evaluate
     from .hub.upload import push
     from .models.conditioning import Conditioning
-    from .pipeline.folders import sample
     from .pipeline.loading import load_pipeline
     from .pipeline.pipeline import DDPMPipeline
+    from .pipeline.sample import sample
     from .scheduler import DDPMScheduler
     from .training.callbacks import TrainCallback, TrainState
     from .training.distill import distill

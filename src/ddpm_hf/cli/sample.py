@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     config = read_config(args, SampleConfig)
-    from ..pipeline.folders import sample
+    from ..pipeline.sample import sample
 
     result = sample(args.model, config)
     return Report(asdict(result), [f"Wrote {result.count:,} pictures and {result.grid}"], is_on_disk=True)

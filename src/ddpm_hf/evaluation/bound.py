@@ -9,7 +9,7 @@ from torch import Tensor
 from ..likelihood import Estimator
 from ..models.classes import no_class
 from ..pipeline.pipeline import DDPMPipeline
-from ..pipeline.series import usual_batch_size
+from ..pipeline.sample import usual_batch_size
 from .held_out import PREFERRED_SPLITS, select
 from .samples import Scoring, class_labels, describe_data
 from .spread import Tick, over_pictures

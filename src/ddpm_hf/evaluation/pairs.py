@@ -11,7 +11,7 @@ from ..data.training_set import read_conditions
 from ..errors import InputError, flag
 from ..models.pairing import GIVEN, Pairing, resized
 from ..pipeline.pipeline import DDPMPipeline
-from ..pipeline.series import Series
+from ..pipeline.sample import Series
 from ..runtime.devices import compute_dtype
 from . import statistics
 from .features import dinov2

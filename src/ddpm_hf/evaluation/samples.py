@@ -18,7 +18,7 @@ from ..images import Encoding
 from ..images.ranges import PLAIN
 from ..models.classes import ClassIndex, find_classes, no_class, spare_row
 from ..pipeline.pipeline import DDPMPipeline
-from ..pipeline.series import Series
+from ..pipeline.sample import Series
 from ..runs.names import GRID
 from ..runtime.processes import Processes
 

@@ -11,7 +11,6 @@ from ..config.sampling import HIGHER_IS_BETTER, SUMMARY, EvaluationConfig
 from ..data.rows import Source
 from ..data.sources import given_data
 from ..errors import InputError, RunError, flag
-from ..pipeline.figures import check_has_bound
 from ..pipeline.loading import is_picture_folder, open_model
 from ..pipeline.pipeline import DDPMPipeline
 from ..runtime.exits import Extras
@@ -64,8 +63,8 @@ def _asked(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str) -> Scor
     config = scoring.config
     if "bpd" in config.names and pipeline is None:
         raise InputError(f"bpd needs a model, and {folder} holds none; choose other {flag('metrics')} for a folder")
-    if "bpd" in config.names and pipeline:
-        check_has_bound(pipeline)
+    if "bpd" in config.names and pipeline and pipeline.why_no_bound:
+        raise InputError(pipeline.why_no_bound)
     networks = quality.load_networks(config, scoring.processes.device)
     scores = {}
     if "bpd" in config.names and pipeline:

@@ -19,7 +19,7 @@ SECONDS_PER_DECODED_PIXEL = 1e-5
 
 def summary_config(config: EvaluationConfig, pipeline: DDPMPipeline | None, real_count: int) -> EvaluationConfig:
     """`config` with the summary's choices made. `pipeline` is None for a folder of samples."""
-    names = [name for name in config.names if name != "bpd" or (pipeline and pipeline.has_bound)]
+    names = [name for name in config.names if name != "bpd" or (pipeline and not pipeline.why_no_bound)]
     count = config.num_images or max(1, min(_affordable(pipeline), real_count // 2))
     return replace(config, metrics=",".join(names), num_images=count, dinov2_model=config.dinov2_model or SMALL_DINO)
 

@@ -1,1 +1,1 @@
-"""The diffusers face of sampling. `DDPMPipeline` is in `pipeline`; this file stays light for `--help`."""
+"""The diffusers face of sampling: `DDPMPipeline`, loading it, and the pictures that it draws."""

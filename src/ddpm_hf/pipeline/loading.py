@@ -11,6 +11,7 @@ import torch
 from diffusers import AutoencoderKL, UNet2DModel
 from diffusers.utils import logging as diffusers_logging
 from huggingface_hub import HfApi
+from huggingface_hub.errors import HTTPError
 
 from ..config.options import ModelOptions
 from ..errors import InputError, first_line, flag, is_out_of_memory
@@ -33,14 +34,14 @@ _WEIGHTS_FILE = re.compile(
 
 
 def is_picture_folder(model: str | os.PathLike) -> bool:
-    """A folder that is neither a model nor a run."""
+    """Tell whether `model` is a folder that is neither a model nor a run."""
     folder = Path(model).expanduser()
     is_model = any((folder / name).exists() for name in (INDEX, RUN_MARKER, "unet", "unet_ema")) or _is_network(folder)
     return folder.is_dir() and not is_model
 
 
 def resolve_model(model: str | os.PathLike) -> str:
-    """The folder or Hub id to load."""
+    """Return the folder or Hub id to load for `model`."""
     name, is_local = locate(model, "model folder")
     if not is_local:
         return name
@@ -77,7 +78,7 @@ def load_pipeline(
 def open_model(
     model: str | os.PathLike | diffusers.DiffusionPipeline, options: ModelOptions, cache_dir: str | Path | None = None
 ) -> DDPMPipeline:
-    """A pipeline for a job's own use. One that is given shares its parts, and so stays on its device."""
+    """Return a pipeline for a job's own use. One that is given shares its parts, and so stays on its device."""
     device = start_processes(options).device
     if isinstance(model, DDPMPipeline):
         return model.with_parts()
@@ -89,7 +90,7 @@ def open_model(
 def load_resolved(
     location: str, cache_dir: str | os.PathLike | None = None, device: Any = None, allow_pickle: bool = False
 ) -> DDPMPipeline:
-    """For callers that also read the files beside the model: a live run may resolve elsewhere a second time."""
+    """Load what `resolve_model` returned. A live run may resolve elsewhere a second time, so this does not."""
     shows_bars = diffusers_logging.is_progress_bar_enabled()
     diffusers_logging.disable_progress_bar()  # loading two parts needs none
     try:
@@ -114,9 +115,11 @@ def load_resolved(
 def _load(location: str, cache_dir: Any, allow_pickle: bool) -> DDPMPipeline:
     folder = Path(location)
     if folder.is_dir():
-        files = [path.name for pattern in ("*", "unet/*") for path in folder.glob(pattern)]
-        options = _weights_options(files, allow_pickle)
-        _check_files(folder)
+        paths = [*folder.glob("diffusion_pytorch_model*"), *folder.glob("unet/diffusion_pytorch_model*")]
+        options = _weights_options([path.name for path in paths], allow_pickle)
+        for path in paths:
+            if why := diagnose(path):
+                raise InputError(f"{path.name}: {why}")
         if _is_network(folder):
             return _with_the_scripts_scheduler(folder, options)
         return DDPMPipeline.from_pretrained(location, **options)
@@ -124,14 +127,14 @@ def _load(location: str, cache_dir: Any, allow_pickle: bool) -> DDPMPipeline:
         return DDPMPipeline.from_pretrained(location, cache_dir=cache_dir)
     except (OSError, ValueError) as error:
         try:
-            files = [sibling.rfilename.removeprefix("unet/") for sibling in HfApi().model_info(location).siblings or []]
-        except Exception:
+            files = [name.removeprefix("unet/") for name in HfApi().list_repo_files(location)]
+        except (OSError, ValueError, HTTPError):  # no such repository, a bad id, or no connection
             raise error from None
         return DDPMPipeline.from_pretrained(location, cache_dir=cache_dir, **_weights_options(files, allow_pickle))
 
 
 def _weights_options(files: list[str], allow_pickle: bool) -> dict[str, Any]:
-    """Plain safetensors if there are any, then a variant such as fp16, and only then a pickle."""
+    """Choose among weights files: plain safetensors, then a variant such as fp16, and only then a pickle."""
     found = [match for name in files if (match := _WEIGHTS_FILE.fullmatch(name))]
     if not found:
         raise InputError("it has no weights file")
@@ -141,12 +144,6 @@ def _weights_options(files: list[str], allow_pickle: bool) -> dict[str, Any]:
             f"it has no safetensors weights, only a pickled .bin; {flag('allow_pickle', True)} reads just its tensors"
         )
     return {"variant": best["variant"], "use_safetensors": best["format"] != "bin"}
-
-
-def _check_files(folder: Path) -> None:
-    for path in (*folder.glob("diffusion_pytorch_model*"), *folder.glob("unet/diffusion_pytorch_model*")):
-        if why := diagnose(path):
-            raise InputError(f"{path.name}: {why}")
 
 
 def _check_weights(pipeline: DDPMPipeline) -> None:
@@ -164,16 +161,13 @@ def _check_weights(pipeline: DDPMPipeline) -> None:
 
 
 def _is_network(folder: Path) -> bool:
-    """A bare UNet, as in the checkpoints of diffusers' example script."""
-    return (
-        not (folder / INDEX).exists()
-        and (folder / "config.json").is_file()
-        and any(folder.glob("diffusion_pytorch_model*"))
-    )
+    """Tell whether `folder` is a bare UNet, as in the checkpoints of diffusers' example script."""
+    has_weights = any(folder.glob("diffusion_pytorch_model*"))
+    return has_weights and (folder / "config.json").is_file() and not (folder / INDEX).exists()
 
 
 def _with_the_scripts_scheduler(folder: Path, options: dict[str, Any]) -> DDPMPipeline:
-    """The script saves its scheduler only beside its final model."""
+    """Load a bare UNet with the example script's scheduler, which it saves only beside its final model."""
     saved = UNet2DModel.from_pretrained(folder, **options)
     # Without the EMA's settings, which the script saves in the network's config and stock then warns of.
     unet = UNet2DModel(**UNet2DModel.extract_init_dict(dict(saved.config))[0]).eval()

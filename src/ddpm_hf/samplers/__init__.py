@@ -1,7 +1,6 @@
 """The one sampling loop, and the samplers that it runs."""
 
-from .chains import ancestral, ddim, foreign
-from .loop import Denoiser, Sampler, Step, final, run
-from .request import Noise, Request, build
+from .chains import ancestral, ddim, foreign, repaint
+from .loop import Denoiser, Noise, Sampler, Step, final, run
 
-__all__ = ["Denoiser", "Noise", "Request", "Sampler", "Step", "ancestral", "build", "ddim", "final", "foreign", "run"]
+__all__ = ["Denoiser", "Noise", "Sampler", "Step", "ancestral", "ddim", "final", "foreign", "repaint", "run"]

@@ -14,22 +14,22 @@ import torch
 from torch import Tensor
 
 from ..diffusion import Diffusion
-from .chains import ancestral
 from .loop import Sampler
-from .request import Request
 
-HISTORY = 4
+HISTORY = 4  # estimates that a step can mix: the solver needs three, and a fit gets one more
 TERMS = HISTORY + 3  # the state, the latest estimates, the first estimate, the starting noise
-RINGS = 7
+RINGS = 7  # of spatial frequency: the mean, and about an octave each for a side of 64 pixels
 # Above this noise-to-signal ratio a state is pure noise, and an ε output's error would be multiplied by it.
 MAX_SIGMA = 160.0
-DEFAULT_POWER = 0.3
+DEFAULT_POWER = 0.3  # of `warped_timesteps`; empirical, and measured by benchmarks/sampling.py
 # Root mean squares of x̂_0: the most that a trained ε model's first estimate has, and what is signal in a poor one's.
 PLAUSIBLE_SIZE, SIGNAL_SIZE = 1.7, 0.3
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The timesteps of a `fast` sampler, and what each step mixes."""
+
     timesteps: list[int]
     weights: Tensor  # (steps, TERMS, bands): one band, or two for each ring of `Spectrum`
 
@@ -44,7 +44,7 @@ class Plan:
 
 
 class Spectrum:
-    """Pictures by brightness and colour, and by rings of spatial frequency.
+    """Splits pictures into brightness and colour, and into rings of spatial frequency.
 
     Coarse shapes settle early in the chain and fine detail late, so each band wants its own mix.
     """
@@ -65,13 +65,13 @@ class Spectrum:
         return torch.fft.rfft2(torch.einsum("kc,bchw->bkhw", self.basis, x), norm="ortho")
 
     def mix(self, terms: list[Tensor], weights: Tensor) -> Tensor:
-        """The picture whose spectrum is `terms` weighted by (TERMS, bands)."""
+        """Return the picture whose spectrum is `terms` weighted by (TERMS, bands)."""
         mixed = sum(weight * term for weight, term in zip(weights.to(self.band.device)[:, self.band], terms))
         return torch.einsum("kc,bkhw->bchw", self.basis, torch.fft.irfft2(mixed, self.size, norm="ortho"))
 
 
 class Terms:
-    """What a step mixes, in the order of a plan's weights. Until there is history, the first estimate repeats."""
+    """Collects what a step mixes, in the order of a plan's weights. The first estimate fills an empty history."""
 
     def __init__(self) -> None:
         self.recent: deque[Tensor] = deque(maxlen=HISTORY)
@@ -86,7 +86,7 @@ class Terms:
 
 
 class Estimates:
-    """x̂_0 along one chain. It is unclipped, as the ODE has it, unless the network's errors would take over.
+    """Estimates x̂_0 along one chain: unclipped, as the ODE has it, unless the network's errors would take over.
 
     An error in μ comes out thousands of times larger, so μ models are always clipped. An error in ε is multiplied
     by σ. A trained model's first estimate still looks like a picture; by how far a barely trained one's does not, we
@@ -112,17 +112,8 @@ class Estimates:
         return torch.where(self.error > 0, shrunk.clamp(-diffusion.clip_range, diffusion.clip_range), shrunk)
 
 
-def build_fast(request: Request) -> Sampler:
-    diffusion = request.diffusion
-    if request.memoryless:
-        # The paper's chain with β̃, since β is far too noisy over long strides.
-        return ancestral(diffusion.with_small_variance(), request.timesteps, request.noise)
-    if fit := request.find_fit():
-        return fast(diffusion, Plan.from_json(fit))
-    return fast(diffusion, default_plan(diffusion, len(request.timesteps), request.start))
-
-
 def fast(diffusion: Diffusion, plan: Plan) -> Sampler:
+    """Return the sampler that follows `plan`."""
     terms = Terms()
     estimate = Estimates(diffusion)
     spectrum: Spectrum | None = None
@@ -144,7 +135,7 @@ def fast(diffusion: Diffusion, plan: Plan) -> Sampler:
 
 
 def _sigmas(diffusion: Diffusion, start: int) -> np.ndarray:
-    """Noise-to-signal ratios of the timesteps that a plan from `start` may use."""
+    """Return the noise-to-signal ratios of the timesteps that a plan from `start` may use."""
     sigmas = diffusion.snr(torch.arange(start + 1)).rsqrt().numpy()
     return sigmas[: max(1, int((sigmas <= MAX_SIGMA).sum()))]
 
@@ -152,7 +143,7 @@ def _sigmas(diffusion: Diffusion, start: int) -> np.ndarray:
 def warped_timesteps(
     diffusion: Diffusion, count: int, start: int, last_sigma: float, power: float, centre: float = 1.0
 ) -> list[int]:
-    """Up to `count` distinct timesteps, evenly spaced in arctan((σ / centre)^power): densest near σ = centre."""
+    """Return up to `count` distinct timesteps, even in arctan((σ / centre)^power) and so densest near σ = centre."""
     sigmas = _sigmas(diffusion, start)
     count = min(count, len(sigmas))
     warped = np.arctan((sigmas / centre) ** power)
@@ -166,7 +157,7 @@ def warped_timesteps(
 
 
 def solver_plan(diffusion: Diffusion, timesteps: list[int]) -> Plan:
-    """UniPC of order 2 (Zhao et al. 2023), written as weights.
+    """Return UniPC of order 2 (Zhao et al. 2023), written as weights.
 
     With λ = log(√ᾱ / √(1 - ᾱ)), the ODE says that x / √(1 - ᾱ) grows by the integral of e^λ x̂_0 dλ. Each step
     extrapolates x̂_0 over its own interval, and redoes the previous interval now that its far end is known.
@@ -188,7 +179,7 @@ def solver_plan(diffusion: Diffusion, timesteps: list[int]) -> Plan:
 
 
 def _quadratic_weights(nodes: np.ndarray) -> np.ndarray:
-    """Weights on values at three `nodes` that integrate e^λ times their parabola from nodes[1] to nodes[0]."""
+    """Return weights on values at three `nodes` that integrate e^λ times their parabola from nodes[1] to nodes[0]."""
     h = nodes[0] - nodes[1]
     moments = [-np.expm1(-h)]  # of u^k e^u over [-h, 0], by parts
     for k in (1, 2):
@@ -197,5 +188,5 @@ def _quadratic_weights(nodes: np.ndarray) -> np.ndarray:
 
 
 def default_plan(diffusion: Diffusion, count: int, start: int) -> Plan:
-    # With few steps, one spent on nearly invisible noise is wasted.
+    """Return the plan of an untuned model. With few steps it ends at more noise, since faint noise would waste one."""
     return solver_plan(diffusion, warped_timesteps(diffusion, count, start, 8 / count**2, DEFAULT_POWER))

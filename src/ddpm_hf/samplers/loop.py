@@ -11,6 +11,8 @@ from torch import Tensor
 from ..models.conditioning import UNCONDITIONAL, Conditioning
 from ..models.guide import apply_guidance
 
+Noise = Callable[[Tensor], Tensor]  # standard normal noise shaped like its argument
+
 
 @dataclass(frozen=True)
 class Denoiser:
@@ -18,7 +20,7 @@ class Denoiser:
 
     network: Callable[[Tensor, Any, Conditioning], Tensor]
     conditioning: Conditioning = UNCONDITIONAL
-    unguided: Conditioning | None = None  # what guidance leads away from
+    unguided: Conditioning | None = None  # what guidance steers away from
     guidance_scale: float = 1.0
 
     def __call__(self, x: Tensor, t: Any) -> Tensor:
@@ -34,6 +36,8 @@ class Denoiser:
 
 @dataclass
 class Step:
+    """The result of one network evaluation."""
+
     index: int
     t: Any  # where the network was evaluated
     x0: Tensor | None  # its estimate of the clean picture; not all of diffusers' schedulers give one
@@ -42,7 +46,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Sampler:
-    """`advance(index, x, output)` gives x̂_0 and the next state. It may keep history, so use a sampler once."""
+    """Timesteps, and an `advance(index, x, output)` that gives x̂_0 and the next state. Use each one once."""
 
     timesteps: Sequence[Any]
     advance: Callable[[int, Tensor, Tensor], tuple[Tensor | None, Tensor]]
@@ -51,7 +55,7 @@ class Sampler:
 
 
 def run(denoiser: Denoiser, sampler: Sampler, x: Tensor) -> Iterator[Step]:
-    """One step for each network evaluation."""
+    """Sample from `x`, and yield a step for each network evaluation."""
     x = sampler.begin(x)
     for index, t in enumerate(sampler.timesteps):
         output = denoiser(sampler.scale_input(x, t), t)
@@ -61,4 +65,5 @@ def run(denoiser: Denoiser, sampler: Sampler, x: Tensor) -> Iterator[Step]:
 
 
 def final(steps: Iterable[Step]) -> Tensor:
+    """Take all the steps, and return the last state."""
     return deque(steps, maxlen=1)[0].x

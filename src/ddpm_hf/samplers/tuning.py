@@ -14,33 +14,38 @@ from ..runtime.progress import progress_bar
 from .fast import RINGS, TERMS, Estimates, Plan, Spectrum, Terms, default_plan, fast, solver_plan, warped_timesteps
 from .loop import Denoiser, Sampler, final, run
 
-FIT_VERSION = 1
+FIT_VERSION = 1  # raise it when stored fits would mean something else
 USUAL_COUNTS = (4, 5, 6, 8, 10, 12, 15, 20)
 USUAL_PICTURES = 64
-REFERENCE_STEPS = 80
+REFERENCE_STEPS = 80  # four times the largest default count, so its own error is negligible
 # Grids to try, as `warped_timesteps`' (last_sigma x count, power, centre).
 GRIDS = ((1.0, 0.55, 1.7), (0.8, 0.38, 1.0))
-REWEIGHTINGS, RIDGE = 3, 1e-6
+REWEIGHTINGS = 3  # rounds of iteratively reweighted least squares
+RIDGE = 1e-6  # of the diagonal: just enough to solve for terms that repeat
 
 
 @dataclass(frozen=True)
 class Fit:
+    """A fitted plan, with its error and that of the default plan."""
+
     plan: Plan
     error: float  # on noise that it was not fitted to, in grey levels
     error_before: float
 
 
 def evaluations_to_tune(counts: Sequence[int], pictures: int) -> int:
+    """Count the network evaluations that `tune` takes, one picture at a time."""
     return pictures * (REFERENCE_STEPS + (len(GRIDS) + 1) * sum(counts))
 
 
 def signature(weights_fingerprint: str, diffusion: Diffusion, shape: Sequence[int]) -> str:
-    """Everything that a fit depends on."""
+    """Hash everything that a fit depends on."""
     described = f"{FIT_VERSION} {weights_fingerprint} {diffusion.prediction_type} {tuple(shape)}"
     return xxhash.xxh3_128_hexdigest(described.encode() + diffusion.betas.float().numpy().tobytes())
 
 
 def grey_level_error(a: Tensor, b: Tensor) -> float:
+    """Return the RMS difference of pictures in [-1, 1], on a scale of 0 to 255."""
     return float((a.clamp(-1, 1) - b.clamp(-1, 1)).square().mean().sqrt() * 127.5)
 
 
@@ -55,7 +60,7 @@ class Reference:
         self.states = [noise.cpu(), *(step.x.cpu() for step in run(denoiser, sampler, noise))]
 
     def at(self, t: int) -> Tensor:
-        """The state at any timestep, by a cubic in log-SNR through the four nearest."""
+        """Return the state at any timestep, by a cubic in log-SNR through the four nearest."""
         if t < 0:
             return self.states[-1].to(self.noise.device)
         first = max(0, min(sum(known > t for known in self.timesteps) - 2, len(self.timesteps) - 4))
@@ -68,7 +73,7 @@ class Reference:
 def tune(
     denoiser: Denoiser, diffusion: Diffusion, noise: Tensor, counts: Sequence[int], quiet: bool = False
 ) -> dict[int, Fit]:
-    """The fits that beat the default plan. Half of `noise` is fitted to, and the other half judges."""
+    """Return the fits that beat the default plan. Half of `noise` is fitted to, and the other half judges."""
     half, fits = len(noise) // 2, {}
     with progress_bar("Tuning", evaluations_to_tune(counts, 1), disable=quiet) as progress:
 
@@ -113,7 +118,7 @@ def _fit(denoiser: Denoiser, reference: Reference, timesteps: list[int], fitted:
 
 
 def _least_squares(columns: Tensor, band: Tensor, prior: Tensor) -> Tensor:
-    """Weights (TERMS, bands) that mix the first columns of (B, C, H, W, TERMS + 1) into the last.
+    """Return weights (TERMS, bands) that mix the first columns of (B, C, H, W, TERMS + 1) into the last.
 
     A few trajectories pass near a fork and end far off whatever the mix, so pictures are reweighted
     towards a least sum of errors and not of squares.
