@@ -20,12 +20,15 @@ from ..runtime.names import locate
 DINO_SIDE = 224
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+UNPUBLISHED = "{} is not known to be the published feature network"
 INCEPTION_FEATURES = 2048  # then come the logits
 PICTURES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
 class FeatureNetwork:
+    """Turns pictures into features, (B, dimensions) on the host."""
+
     name: str
     identity: str  # changes whenever the features would
     caveats: list[str]  # how its features differ from those behind published scores
@@ -43,7 +46,7 @@ class FeatureNetwork:
 
 
 def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwork:
-    """The class token of pictures resized to 224, as in Stein et al. 2023."""
+    """Load DINOv2, whose features are the class token of pictures resized to 224, as in Stein et al. 2023."""
     from transformers import AutoModel
 
     name, is_local = locate(name, "DINOv2 model")
@@ -62,18 +65,14 @@ def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwor
             return model((x - mean) / std).pooler_output
 
     public_name = "a local DINOv2" if is_local else name
-    caveats = _unless_published(public_name, name == PUBLISHED_DINO)
+    caveats = [] if name == PUBLISHED_DINO else [UNPUBLISHED.format(public_name)]
     if dtype != torch.float32:
         caveats.append("published features are computed in fp32, which the precision setting can ask for")
     return FeatureNetwork(public_name, identity, caveats, encode, device)
 
 
-def _unless_published(name: str, is_published: bool) -> list[str]:
-    return [] if is_published else [f"{name} is not known to be the published feature network"]
-
-
 def inception(weights_file: str | Path | None, device: torch.device) -> FeatureNetwork:
-    """torch-fidelity's port of the TensorFlow network behind published FID and Inception Scores."""
+    """Load torch-fidelity's port of the TensorFlow network behind published FID and Inception Scores."""
     require_extra("torch_fidelity", "inception")
     try:
         from torch_fidelity import feature_extractor_inceptionv3 as port
@@ -93,10 +92,5 @@ def inception(weights_file: str | Path | None, device: torch.device) -> FeatureN
             f"cannot load the Inception network (see {flag('inception_weights')}): {first_line(error)}"
         ) from error
     name = "inception-v3" if weights_file is None else "inception-v3 from a local file"
-    return FeatureNetwork(
-        name,
-        fingerprint(model),
-        _unless_published(name, weights_file is None),
-        lambda x: torch.cat(model(x.to(device)), dim=1),
-        device,
-    )
+    caveats = [] if weights_file is None else [UNPUBLISHED.format(name)]
+    return FeatureNetwork(name, fingerprint(model), caveats, lambda x: torch.cat(model(x.to(device)), dim=1), device)

@@ -1,21 +1,34 @@
-"""Finding pictures that a model was not trained on."""
+"""Scores on single pictures that a model was not trained on: the bound, and those of a paired model."""
 
-from dataclasses import dataclass
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from ..config.sampling import PAIRED_METRICS, PUBLISHED_DINO, SMALL_DINO
 from ..data.cache import Pictures
 from ..data.rows import Source, evenly_spaced
 from ..data.splits import HELD_OUT_SPLITS
-from ..data.training_set import withheld_indices
+from ..data.training_set import read_conditions, withheld_indices
+from ..errors import InputError, flag
+from ..likelihood import Estimator
+from ..models.pairing import GIVEN, Pairing, resized
 from ..pipeline.pipeline import DDPMPipeline
-from .samples import Scoring
+from ..pipeline.sample import Series, usual_batch_size
+from ..runtime.devices import compute_dtype
+from . import statistics
+from .features import dinov2
+from .samples import Scores, Scoring, Tick, class_labels, describe_data, needs_labels, over_pictures
 
 PREFERRED_SPLITS = ("test", *HELD_OUT_SPLITS, "train")
+DEFAULT_BOUND_PICTURES = 64
+DEFAULT_PAIRS = 256
+LEAST_ERROR = 1e-10  # so that a perfect picture has a finite score
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     part: Source  # the rows that `pictures` were read from
     pictures: Pictures
     indices: np.ndarray
@@ -23,7 +36,7 @@ class Selection:
 
 
 def select(scoring: Scoring, pipeline: DDPMPipeline, source: Source, count: int, seeks_withheld: bool) -> Selection:
-    """Up to `count` pictures: of a test split, or else those that the model's run withheld, or else any."""
+    """Choose up to `count` pictures: of a test split, or else those that the model's run withheld, or else any."""
     is_unseen = source.split in HELD_OUT_SPLITS
     digest = pipeline.info.history.data_digest
     if digest and seeks_withheld and not is_unseen:
@@ -34,3 +47,83 @@ def select(scoring: Scoring, pipeline: DDPMPipeline, source: Source, count: int,
     part = source.head(count)
     pictures = scoring.read(part, pipeline)
     return Selection(part, pictures, np.arange(len(pictures)), is_unseen)
+
+
+def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, seeks_unseen: bool) -> dict[str, Any]:
+    """Measure bits per dimension. A model is not told the classes, unless it never trained without them.
+
+    With `seeks_unseen`, data that has no test split is searched for the pictures that the model's run held out.
+    """
+    config, count = scoring.config, count or DEFAULT_BOUND_PICTURES
+    conditional = needs_labels(pipeline)
+    source = scoring.open(need_labels=conditional, prefer=PREFERRED_SPLITS)
+    _, pictures, indices, is_held_out = select(scoring, pipeline, source, count, seeks_unseen)
+    estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
+
+    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
+        chosen = indices[numbers]
+        labels = class_labels(pipeline, source, pictures.labels[chosen]) if conditional else None
+        denoiser = pipeline.denoiser(len(chosen), config.precision, labels)
+        return estimator.measure(denoiser, pipeline.encode(pictures.batch(chosen)), numbers.tolist(), tick)
+
+    batch_size = config.batch_size or usual_batch_size(pipeline)
+    measured = over_pictures(scoring.processes, job, len(indices), batch_size, "Bound", estimator.evaluations)
+    bound = asdict(estimator.summarise(measured))
+    about = {"conditional": conditional, "held_out": is_held_out}
+    return {"value": bound.pop("bpd"), **bound, **about, **describe_data(source, pictures)}
+
+
+def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> Scores:
+    """Score a paired model's samples against the true targets, beside the plain baseline."""
+    config, device = scoring.config, scoring.processes.device
+    names = list(PAIRED_METRICS) if config.metrics is None else config.names
+    if others := [name for name in names if name not in PAIRED_METRICS]:
+        raise InputError(f"a paired model has no {others[0]}; its scores are {' and '.join(PAIRED_METRICS)}")
+    source = scoring.open(knows_classes=bool(pipeline.class_names), prefer=PREFERRED_SPLITS)
+    if (pairing.kind == GIVEN) != (source.conditions is not None):
+        way = f"{flag('condition_dir')} or {flag('condition_column')}"
+        raise InputError(f"this model needs {way}" if pairing.kind == GIVEN else f"this model takes no {way}")
+    count = config.num_images or DEFAULT_PAIRS
+    part, pictures, indices, is_held_out = select(scoring, pipeline, source, count, seeks_withheld=True)
+    given = read_conditions(part, config, pictures.size, pairing)
+    labels = class_labels(pipeline, source, pictures.labels[indices]) if pipeline.class_names else []
+    network = None
+    if "fd_dinov2" in names and (config.metrics or len(indices) > statistics.NEIGHBOURS):
+        if len(indices) <= statistics.NEIGHBOURS:
+            raise InputError(f"fd_dinov2 needs at least 4 pairs; got {len(indices)}")
+        name = config.dinov2_model or (PUBLISHED_DINO if config.metrics else SMALL_DINO)
+        network = dinov2(name, device, compute_dtype(config.precision, device))
+
+    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
+        """Return (B, 3, 1 + features): PSNR and features of the samples, the baseline and the truths."""
+        truths = pictures.batch(indices[numbers])
+        conditions = given.batch(indices[numbers]) if given else pairing.derive(truths)
+        # A series takes its conditions in turn, so they are rolled to where this batch begins.
+        series = Series(pipeline, config, labels, conditions=conditions.roll(int(numbers[0]), 0))
+        sides = [series.pictures(numbers.tolist()), plain_baseline(conditions, truths), truths]
+        tick()
+        rows = [[psnr(x, truths)[:, None], *([network(x)] if network else [])] for x in sides]
+        return torch.stack([torch.cat(row, dim=1) for row in rows], dim=1)
+
+    series = Series(pipeline, config)
+    ours, plain, real = over_pictures(scoring.processes, job, len(indices), series.batch_size, "Pairs").unbind(1)
+    about = {"count": len(indices), "real_count": len(indices), "sampler": config.sampler, "steps": series.steps}
+    about |= {"held_out": is_held_out, **describe_data(source, pictures)}
+    scores = {"psnr": {"value": float(ours[:, 0].mean()), "baseline": float(plain[:, 0].mean()), **about}}
+    if network:
+        value, baseline = (statistics.frechet_distance(side[:, 1:], real[:, 1:]) for side in (ours, plain))
+        method = {"feature_network": network.name, "comparable": False}
+        scores["fd_dinov2"] = {"value": value, "baseline": baseline, **about, **method}
+    return {name: scores[name] for name in names if name in scores}
+
+
+def psnr(x: Tensor, truths: Tensor) -> Tensor:
+    """Return the peak signal-to-noise ratio, (B,) in decibels, for pictures in [-1, 1]."""
+    error = (x.clamp(-1, 1) - truths).square().flatten(1).mean(1)
+    return 10 * torch.log10(4 / error.clamp(min=LEAST_ERROR))
+
+
+def plain_baseline(conditions: Tensor, truths: Tensor) -> Tensor:
+    """Return the condition itself, enlarged with bicubic filtering and given the target's channels."""
+    x = resized(conditions, truths.shape[2:])
+    return x if x.shape == truths.shape else x[:, :3].mean(1, keepdim=True).expand_as(truths)

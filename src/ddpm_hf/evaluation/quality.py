@@ -24,31 +24,30 @@ from ..runtime.storage import cache_root, new_cache_folder
 from . import statistics
 from .copies import COPY_RATIOS, CopyDetector
 from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
-from .samples import Samples, Scoring
-from .spread import Tick, over_pictures
+from .samples import Samples, Scores, Scoring, Tick, over_pictures
 
 PUBLISHED_COUNT = 50_000
 OWN_PROTOCOL = ("precision", "recall", "nearest")
-SHEET_ROWS = 8
-SHEET_NEIGHBOURS = 5
+GRID_ROWS = 8
+GRID_NEIGHBOURS = 5
 Networks = list[tuple[FeatureNetwork, list[str]]]
 
 
 def load_networks(config: EvaluationConfig, device: torch.device) -> Networks:
-    """Each network that is needed, with the metrics that it serves."""
+    """Load each network that is needed, with the metrics that it serves."""
     networks = []
     if names := [name for name in config.names if name in INCEPTION_METRICS]:
         networks.append((inception(config.inception_weights, device), names))
     if names := [name for name in config.names if name in DINO_METRICS]:
-        networks.append(
-            (dinov2(config.dinov2_model or PUBLISHED_DINO, device, compute_dtype(config.precision, device)), names)
-        )
+        dtype = compute_dtype(config.precision, device)
+        networks.append((dinov2(config.dinov2_model or PUBLISHED_DINO, device, dtype), names))
     return networks
 
 
 def real_features(
     network: FeatureNetwork, real: Pictures, cache_dir: str | Path | None, processes: Processes
 ) -> Tensor:
+    """Return the features of the real pictures, from the cache if it has them."""
     key = xxhash.xxh3_128_hexdigest(f"{real.digest} {real.shape} {network.identity}".encode())
     folder = cache_root(cache_dir) / "features" / key
 
@@ -70,12 +69,10 @@ def real_features(
     return features
 
 
-def score_samples(
-    scoring: Scoring, samples: Samples, searched: Pictures, real: Pictures, networks: Networks, has_floor: bool
-) -> dict[str, dict[str, Any]]:
-    """Copies among all of `searched`, and the metrics of `networks` against the `real` ones.
+def score_samples(scoring: Scoring, samples: Samples, searched: Pictures, real: Pictures, networks: Networks) -> Scores:
+    """Look for copies among all of `searched`, and measure the metrics of `networks` against the `real` ones.
 
-    With `has_floor`, as many real pictures as there are samples are set apart and scored as the samples are.
+    For a summary, as many real pictures as there are samples are set apart and scored as the samples are.
     """
     config, processes = scoring.config, scoring.processes
     # A picture's duplicate would be its nearest neighbour, at a distance of nothing.
@@ -104,7 +101,7 @@ def score_samples(
         for name in names:
             if name == "nearest":
                 measured = _nearest(samples, real, ours, theirs[real.distinct], config, processes.is_main)
-            elif has_floor:
+            elif config.metrics is None:
                 measured = _beside_floor(name, ours, theirs)
             else:
                 measured = {"value": _measure(name, ours, theirs[real.distinct] if name in OWN_PROTOCOL else theirs)}
@@ -123,7 +120,7 @@ def _beside_floor(name: str, ours: Tensor, theirs: Tensor) -> dict[str, Any]:
 
 
 def find_caveats(metric: str, network: FeatureNetwork, count: int) -> list[str]:
-    """Why a score cannot be compared with published ones."""
+    """List why a score cannot be compared with published ones."""
     caveats = list(network.caveats)
     if count < PUBLISHED_COUNT:
         caveats.append(f"published scores use {PUBLISHED_COUNT:,} samples and as many real pictures")
@@ -147,10 +144,10 @@ def _measure(name: str, ours: Tensor, theirs: Tensor) -> float:
 def _nearest(
     samples: Samples, real: Pictures, ours: Tensor, theirs: Tensor, config: EvaluationConfig, draws: bool
 ) -> dict[str, Any]:
-    """The likeliest copies, each beside its nearest real pictures. The value is 0 for copies and near 1 for none."""
-    distances, neighbours = statistics.nearest(ours, theirs, SHEET_NEIGHBOURS)
+    """Draw the likeliest copies beside their nearest real pictures. The value is 0 for copies and near 1 for none."""
+    distances, neighbours = statistics.nearest(ours, theirs, GRID_NEIGHBOURS)
     among_real = statistics.nearest(theirs, theirs, 2)[0][:, 1].median().clamp(min=1e-12)
-    suspects, sheet = distances[:, 0].argsort()[:SHEET_ROWS], None
+    suspects, file = distances[:, 0].argsort()[:GRID_ROWS], None
     if draws:
         with Extras().attempt(f"write {NEAREST}", (OSError, InputError)):
             drawn = samples.batch(suspects.numpy()).cpu()
@@ -158,5 +155,5 @@ def _nearest(
                 torch.cat([x[None], real.batch(real.distinct[near.numpy()])])
                 for x, near in zip(drawn, neighbours[suspects])
             ]
-            sheet = str(write_sheet(grid(to_pil(torch.cat(rows)), len(rows[0])), config.output_dir, NEAREST))
-    return {"value": float(distances[:, 0].median() / among_real), "sheet": sheet}
+            file = str(write_sheet(grid(to_pil(torch.cat(rows)), len(rows[0])), config.output_dir, NEAREST))
+    return {"value": float(distances[:, 0].median() / among_real), "sheet": file}

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from torch import Tensor
 
@@ -16,24 +17,17 @@ from ..data.sources import open_source
 from ..errors import InputError, flag
 from ..images import Encoding
 from ..images.ranges import PLAIN
-from ..models.classes import ClassIndex, find_classes, no_class, spare_row
+from ..models.classes import ClassIndex, every_class, find_classes, no_class, spare_row
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.sample import Series
 from ..runs.names import GRID
 from ..runtime.processes import Processes
-
-if TYPE_CHECKING:
-    from ..data.given import GivenData
+from ..runtime.progress import progress_bar
 
 DEFAULT_SAMPLES = 1000
-
-
-@dataclass(frozen=True)
-class Samples:
-    count: int
-    batch: Callable[[np.ndarray], Tensor]  # by number, in [-1, 1]
-    batch_size: int
-    origin: dict[str, Any]
+Scores = dict[str, dict[str, Any]]
+Tick = Callable[[], object]
+Job = Callable[[np.ndarray, Tick], Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,29 +36,62 @@ class Scoring:
 
     config: EvaluationConfig
     processes: Processes
-    given: "GivenData | None"
-
-    def open(self, **options: Any) -> Source:
-        return open_source(self.config, given=self.given, **options)
+    open: Callable[..., Source]  # the real data, given the options of `open_source`
 
     def read(self, source: Source, pipeline: DDPMPipeline) -> Pictures:
-        return read_matching(source, self.config, pipeline.picture_shape, pipeline.encoding, "the model has")
+        """Read real pictures as the model's training read its own."""
+        return _read_matching(source, self.config, pipeline.picture_shape, pipeline.encoding, "the model has")
 
 
-def describe_data(source: Source, pictures: Pictures) -> dict[str, Any]:
-    # By its first picture, so that scores on more or fewer of the same data replace one another.
-    digest = xxhash.xxh3_64_hexdigest(f"{len(source)}".encode() + pictures.rows[0].tobytes())
-    return {"data": source.name, "dataset_id": source.hub_id, "data_digest": digest, "split": source.split}
+@dataclass(frozen=True)
+class Samples:
+    """Numbered pictures to score."""
+
+    count: int
+    batch: Callable[[Any], Tensor]  # by an array of numbers, in [-1, 1]
+    batch_size: int
+    origin: dict[str, Any]  # how they were made, for the report
 
 
-def read_matching(
+def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -> Samples:
+    """Return a model's samples. It is asked for the data's classes in the data's proportions, if both have classes."""
+    count = config.num_images or DEFAULT_SAMPLES
+    labels: list[Any] = []
+    origin: dict[str, Any] = {}
+    if pipeline.class_names and source.class_names:
+        quantiles = np.sort(source.labels)[((np.arange(count) + 0.5) * len(source) / count).astype(int)]
+        labels, origin["classes"] = class_labels(pipeline, source, quantiles), "the data's"
+    elif needs_labels(pipeline):
+        labels, origin["classes"] = every_class(pipeline.unet), "in turn"
+    elif pipeline.class_names:
+        origin["classes"] = "none, as the data has none"
+    series = Series(pipeline, config, labels)
+    origin |= {"sampler": config.sampler, "steps": series.steps}
+    return Samples(count, series.pictures, series.batch_size, origin)
+
+
+def of_folder(folder: str, data: Source, config: EvaluationConfig) -> tuple[Samples, Pictures]:
+    """Return the samples in a folder, and real pictures to match. Deep samples are read in the data's range."""
+    plain = EvaluationConfig(train_data_dir=folder, cache_dir=config.cache_dir)
+    source = open_source(plain, ignored=(GRID,))
+    source = source.head(config.num_images or len(source))
+    size = config.size or source.usual_size or choose_size(source, config)
+    pictures = prepare(source, replace(config, value_range=None), size, config.channels)
+    real = _read_matching(data, config, pictures.shape, Encoding(), "the samples have")
+    deep = {kind: span for kind, span in real.ranges.items() if kind != PLAIN}
+    if deep:
+        pictures = prepare(source, replace(config, value_range=None), size, config.channels, deep)
+    return Samples(len(pictures), pictures.batch, config.batch_size or 64, {"samples": source.name}), real
+
+
+def _read_matching(
     source: Source, config: EvaluationConfig, shape: tuple[int, int, int], encoding: Encoding, subject: str
 ) -> Pictures:
-    """As the model's training read its own. A size or channels that training would not have taken must be asked for."""
+    """Read `source` in `shape`. A size or channels that training would not have taken must be asked for."""
     channels, size = shape[0], shape[1:]
-    usual = source.usual_size or size
-    is_fitted = encoding.resized or max(usual) > MAX_KEPT_SIDE or choose_size(source, config) == size
-    found = config.size or (size if is_fitted else usual)
+    own = source.usual_size or size
+    is_fitted = encoding.resized or max(own) > MAX_KEPT_SIDE or choose_size(source, config) == size
+    found = config.size or (size if is_fitted else own)
     if found != size:
         raise InputError(
             f"the data is {found[0]}x{found[1]}, but {subject} {size[0]}x{size[1]}; "
@@ -81,22 +108,8 @@ def read_matching(
     return pictures
 
 
-def of_folder(folder: str, data: Source, config: EvaluationConfig) -> tuple[Samples, Pictures]:
-    """The samples in a folder, and the real pictures to match them. Deep samples are read in the data's range."""
-    plain = EvaluationConfig(train_data_dir=folder, cache_dir=config.cache_dir)
-    source = open_source(plain, ignored=(GRID,))
-    source = source.head(config.num_images or len(source))
-    size = config.size or source.usual_size or choose_size(source, config)
-    pictures = prepare(source, replace(config, value_range=None), size, config.channels)
-    real = read_matching(data, config, pictures.shape, Encoding(), "the samples have")
-    deep = {kind: span for kind, span in real.ranges.items() if kind != PLAIN}
-    if deep:
-        pictures = prepare(source, replace(config, value_range=None), size, config.channels, deep)
-    return Samples(len(pictures), pictures.batch, config.batch_size or 64, {"samples": source.name}), real
-
-
 def class_labels(pipeline: DDPMPipeline, source: Source, labels: np.ndarray) -> list[ClassIndex | None]:
-    """The model's classes for the data's labels. Each class of the data must be one of the model's."""
+    """Return the model's classes for the data's labels. Each class of the data must be one of the model's."""
     names = pipeline.class_names
     present = np.unique(source.labels[source.labels >= 0]).tolist()
     # A model that was saved without names can only have the data's classes in the data's order.
@@ -109,22 +122,25 @@ def class_labels(pipeline: DDPMPipeline, source: Source, labels: np.ndarray) -> 
     return [rows.get(label) for label in labels.tolist()]
 
 
-def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -> Samples:
-    """A conditional model is asked for the data's classes in the data's proportions, if the data has any."""
-    count = config.num_images or DEFAULT_SAMPLES
-    labels: list[Any] = []
-    origin: dict[str, Any] = {}
-    if pipeline.class_names and source.class_names:
-        quantiles = np.sort(source.labels)[((np.arange(count) + 0.5) * len(source) / count).astype(int)]
-        labels, origin["classes"] = class_labels(pipeline, source, quantiles), "the data's"
-    elif pipeline.class_names and no_class(pipeline.unet) is None:
-        labels, origin["classes"] = (
-            [ClassIndex(number % len(pipeline.class_names)) for number in range(count)],
-            "in turn",
-        )
-    elif pipeline.class_names:
-        origin["classes"] = "none, as the data has none"
+def describe_data(source: Source, pictures: Pictures) -> dict[str, Any]:
+    """Name the data of a score: by its first picture, so that scores on more or less of it replace one another."""
+    digest = xxhash.xxh3_64_hexdigest(f"{len(source)}".encode() + pictures.rows[0].tobytes())
+    return {"data": source.name, "dataset_id": source.hub_id, "data_digest": digest, "split": source.split}
 
-    series = Series(pipeline, config, labels)
-    origin |= {"sampler": config.sampler, "steps": series.steps}
-    return Samples(count, lambda numbers: series.pictures(numbers.tolist()), series.batch_size, origin)
+
+def needs_labels(pipeline: DDPMPipeline) -> bool:
+    """Tell whether a model has classes, and never trained without one."""
+    return bool(pipeline.class_names) and no_class(pipeline.unet) is None
+
+
+def over_pictures(processes: Processes, job: Job, count: int, batch_size: int, title: str, ticks: int = 1) -> Tensor:
+    """Share `job(numbers, tick)` for all numbers below `count` among the processes, and return its rows to each.
+
+    `job` calls `tick` `ticks` times for each batch, to move the progress bar.
+    """
+    mine = np.array_split(np.arange(count), processes.count)[processes.index]
+    batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+    with progress_bar(title, len(batches) * ticks, disable=not processes.is_main) as progress:
+        # Arrays travel between processes by value; tensors would bring their device.
+        rows = [job(numbers, progress.update).numpy() for numbers in batches]
+    return torch.from_numpy(np.concatenate(processes.gather(rows)))

@@ -1,28 +1,35 @@
-"""`evaluate`: every score that a config asks for."""
+"""`evaluate`: the scores that a config asks for, or a summary in about a minute."""
 
 import math
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import diffusers
 
-from ..config.sampling import HIGHER_IS_BETTER, SUMMARY, EvaluationConfig
+from ..config.sampling import HIGHER_IS_BETTER, SMALL_DINO, SUMMARY, EvaluationConfig
 from ..data.rows import Source
-from ..data.sources import given_data
+from ..data.sources import given_data, open_source
 from ..errors import InputError, RunError, flag
 from ..pipeline.loading import is_picture_folder, open_model
 from ..pipeline.pipeline import DDPMPipeline
 from ..runtime.exits import Extras
 from ..runtime.processes import start_processes
-from . import quality, summary
-from .bound import score_bound
-from .pairs import score_pairs
-from .samples import Scoring, describe_data, of_folder, of_model
+from .held_out import score_bound, score_pairs
+from .quality import Networks, load_networks, score_samples
+from .samples import Scores, Scoring, describe_data, of_folder, of_model
 from .statistics import NEIGHBOURS
 
-METRIC_ORDER = ("psnr", *SUMMARY)
-Scores = dict[str, dict[str, Any]]
+# A summary's size follows from what two CPU cores take, and not from a clock, so that scores repeat.
+SAMPLING_SECONDS = 25
+SUMMARY_STEPS = 20
+SECONDS_PER_PARAMETER_AND_PIXEL = 4e-13  # for one step
+SECONDS_PER_DECODED_PIXEL = 1e-5
+LEAST_SAMPLES = 16
+MOST_SAMPLES = 256
+SAMPLES_PER_BOUND_PICTURE = 4  # whose 60 evaluations then take less time than the samples
+REFERENCE_PICTURES = 384  # as many as DINOv2-small has features
 
 
 def evaluate(
@@ -40,78 +47,87 @@ def evaluate(
     """
     config = config or EvaluationConfig()
     processes = start_processes(config)
+    scoring = Scoring(config, processes, partial(open_source, config, given=given_data(dataset)))
     pipeline = None
     if isinstance(model, diffusers.DiffusionPipeline) or not is_picture_folder(model):
         pipeline = open_model(model, config, config.cache_dir)
         pipeline.set_progress_bar_config(disable=True)
-    scoring = Scoring(config, processes, given_data(dataset))
+    if config.metrics and "bpd" in config.names:
+        if pipeline is None:
+            raise InputError(f"bpd needs a model, and {model} holds none; choose other {flag('metrics')} for a folder")
+        if pipeline.why_no_bound:
+            raise InputError(pipeline.why_no_bound)
     if pipeline and pipeline.pairing:
         scores = score_pairs(scoring, pipeline, pipeline.pairing)
     elif "psnr" in config.names or config.condition_dir or config.condition_column:
         raise InputError("psnr and conditions need a model that was trained on paired pictures")
     else:
-        scores = (_summary if config.metrics is None else _asked)(scoring, pipeline, str(model))
+        scores = (_asked if config.metrics else _summary)(scoring, pipeline, str(model))
     for name, score in scores.items():
         if not math.isfinite(score["value"]):
             raise RunError(f"{name} is not finite: try {flag('precision', 'fp32')}, and check the weights")
         score["better"] = "higher" if name in HIGHER_IS_BETTER else "lower"
-    order = config.names if config.metrics else METRIC_ORDER
+    order = config.names if config.metrics else ("psnr", *SUMMARY)
     return {name: scores[name] for name in order if name in scores}
 
 
 def _asked(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str) -> Scores:
+    """Measure the scores that the config names."""
     config = scoring.config
-    if "bpd" in config.names and pipeline is None:
-        raise InputError(f"bpd needs a model, and {folder} holds none; choose other {flag('metrics')} for a folder")
-    if "bpd" in config.names and pipeline and pipeline.why_no_bound:
-        raise InputError(pipeline.why_no_bound)
-    networks = quality.load_networks(config, scoring.processes.device)
+    networks = load_networks(config, scoring.processes.device)
     scores = {}
     if "bpd" in config.names and pipeline:
         scores["bpd"] = score_bound(scoring, pipeline, config.num_images, seeks_unseen=False)
     if networks or "copies" in config.names:
         source = scoring.open(knows_classes=bool(pipeline and pipeline.class_names))
-        scores |= _of_samples(scoring, pipeline, folder, source, networks, config.num_real_images)
+        scores |= _of_samples(scoring, pipeline, folder, source, networks)
     return scores
 
 
 def _summary(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str) -> Scores:
-    """Each score that the model, the data and the machine allow."""
+    """Measure each score that the model, the data and the machine allow."""
+    config = scoring.config
     source = scoring.open(knows_classes=bool(pipeline and pipeline.class_names))
-    asked = scoring.config.num_images
-    config = summary.summary_config(scoring.config, pipeline, len(source))
-    count = config.num_images or 1
+    count = config.num_images or max(1, min(affordable_samples(pipeline, config), len(source) // 2))
     scores, networks = {}, []
-    if "bpd" in config.names and pipeline:
-        pictures = asked or max(summary.LEAST_SAMPLES, count // summary.SAMPLES_PER_BOUND_PICTURE)
+    if pipeline and not pipeline.why_no_bound:
+        pictures = config.num_images or max(LEAST_SAMPLES, count // SAMPLES_PER_BOUND_PICTURE)
         scores["bpd"] = score_bound(scoring, pipeline, pictures, seeks_unseen=True)
+    real_count = min(config.num_real_images, count + REFERENCE_PICTURES)
+    dinov2_model = config.dinov2_model or SMALL_DINO
+    config = replace(config, num_images=count, num_real_images=real_count, dinov2_model=dinov2_model)
     if min(count, len(source) - count) > NEIGHBOURS:
         with Extras().attempt("load DINOv2 to judge the samples", InputError):
-            networks = quality.load_networks(config, scoring.processes.device)
-    real_count = count + summary.REFERENCE_PICTURES
-    return scores | _of_samples(replace(scoring, config=config), pipeline, folder, source, networks, real_count, True)
+            networks = load_networks(config, scoring.processes.device)
+    return scores | _of_samples(replace(scoring, config=config), pipeline, folder, source, networks)
+
+
+def affordable_samples(pipeline: DDPMPipeline | None, config: EvaluationConfig) -> int:
+    """Return how many samples a summary has time for. `pipeline` is None for a folder of samples."""
+    if pipeline is None or pipeline.execution_device.type != "cpu":
+        return MOST_SAMPLES
+    seconds = SECONDS_PER_PARAMETER_AND_PIXEL * pipeline.unet.num_parameters() * math.prod(pipeline.sample_shape[1:])
+    seconds *= pipeline.student_steps or SUMMARY_STEPS
+    if pipeline.guide:
+        seconds *= 2
+    if pipeline.is_latent:
+        seconds += SECONDS_PER_DECODED_PIXEL * math.prod(pipeline.picture_shape[1:])
+    return max(LEAST_SAMPLES, min(MOST_SAMPLES, 2 ** round(math.log2(SAMPLING_SECONDS / seconds))))
 
 
 def _of_samples(
-    scoring: Scoring,
-    pipeline: DDPMPipeline | None,
-    folder: str,
-    source: Source,
-    networks: quality.Networks,
-    real_count: int,
-    has_floor: bool = False,
+    scoring: Scoring, pipeline: DDPMPipeline | None, folder: str, source: Source, networks: Networks
 ) -> Scores:
-    """Copies are sought among all the real pictures; distances use `real_count` of them."""
+    """Score the samples of a model or a folder. Copies are sought in all the data; distances use a part."""
     config = scoring.config
-    part = source if "copies" in config.names else source.head(real_count)
+    part = source if "copies" in config.names else source.head(config.num_real_images)
     if pipeline:
-        if "copies" in config.names and any(
-            known.digest and not known.center_crop for known in pipeline.info.history.sources
-        ):
-            scoring = replace(scoring, config=replace(config, center_crop=False))  # it may copy any of its crops
+        saw_crops = any(known.digest and not known.center_crop for known in pipeline.info.history.sources)
+        if "copies" in config.names and saw_crops:  # it may copy any of them
+            scoring = replace(scoring, config=replace(config, center_crop=False))
         samples, searched = of_model(pipeline, source, config), scoring.read(part, pipeline)
     else:
         samples, searched = of_folder(folder, part, config)
-    real = searched.spread(min(real_count, config.num_real_images))
-    scores = quality.score_samples(scoring, samples, searched, real, networks, has_floor)
+    real = searched.spread(config.num_real_images)
+    scores = score_samples(scoring, samples, searched, real, networks)
     return {name: score | describe_data(source, real) for name, score in scores.items()}

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+# As in torch-fidelity, and in the papers that the functions name.
 KID_SUBSETS = 100
 KID_SUBSET_SIZE = 1000
 NEIGHBOURS = 3
 INCEPTION_SPLITS = 10
-ROWS_AT_ONCE = 1024
+ROWS_AT_ONCE = 1024  # 200 MB of distances to 50,000 others
 
 
 def frechet_distance(a: Tensor, b: Tensor) -> float:
-    """Between Gaussians fitted to each (Heusel et al. 2017)."""
+    """Return the Fréchet distance between Gaussians fitted to each (Heusel et al. 2017)."""
     a, b = a.double(), b.double()
     spread_a, spread_b = a.T.cov(), b.T.cov()
     # tr √(AB) = tr √(√A B √A), which is symmetric, and so stable when there are few samples.
@@ -23,9 +24,9 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
     return max(0.0, float((a.mean(0) - b.mean(0)).square().sum() + spread_a.trace() + spread_b.trace() - 2 * overlap))
 
 
-def kernel_distance(a: Tensor, b: Tensor, seed: int = 0) -> float:
-    """KID (Bińkowski et al. 2018): the unbiased MMD² under a cubic kernel, averaged over random subsets."""
-    generator = torch.Generator().manual_seed(seed)
+def kernel_distance(a: Tensor, b: Tensor) -> float:
+    """Return KID (Bińkowski et al. 2018): the unbiased MMD² under a cubic kernel, averaged over random subsets."""
+    generator = torch.Generator().manual_seed(0)
 
     def mean_kernel(x: Tensor, y: Tensor) -> Tensor:
         kernel = (x @ y.T / x.shape[1] + 1) ** 3
@@ -39,7 +40,7 @@ def kernel_distance(a: Tensor, b: Tensor, seed: int = 0) -> float:
 
 
 def inception_score(logits: Tensor) -> float:
-    """exp E KL(p(y | x) ‖ p(y)), averaged over ten splits (Salimans et al. 2016)."""
+    """Return exp E KL(p(y | x) ‖ p(y)), averaged over ten splits (Salimans et al. 2016)."""
     splits = max(1, min(INCEPTION_SPLITS, len(logits) // INCEPTION_SPLITS))
     scores = []
     # Interleaved, because samples may come sorted by class.
@@ -53,13 +54,13 @@ def _distances(a: Tensor, b: Tensor) -> Iterator[Tensor]:
 
 
 def nearest(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For each row of `a`, the distances to its nearest rows of `b`, and their indices."""
+    """Return the distances from each row of `a` to its nearest rows of `b`, and their indices."""
     found = [block.topk(min(count, len(b)), largest=False) for block in _distances(a, b)]
     return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
 
 
 def share_inside(points: Tensor, manifold: Tensor) -> float:
-    """The share of `points` in some ball that reaches from a row of `manifold` to its third neighbour.
+    """Return the share of `points` in some ball that reaches from a row of `manifold` to its third neighbour.
 
     Samples inside the data is precision; data inside the samples is recall (Kynkäänniemi et al. 2019).
     """
