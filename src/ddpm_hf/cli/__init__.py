@@ -1,4 +1,4 @@
-"""The `ddpm-hf` command. Command files import the heavy layers only in `run`, so `--help` is instant."""
+"""The `ddpm-hf` command. Commands import the heavy layers only when they run, so `--help` is instant."""
 
 import argparse
 import gc
@@ -8,38 +8,58 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import TextIO
+from typing import Any, TextIO
 
 from .. import __version__
+from ..config.options import Options
+from ..config.sampling import SampleConfig
+from ..config.training import DistillConfig, TrainConfig
 from ..errors import InputError, RunError, first_line, is_out_of_memory, speak_in_flags
 from ..runtime.allocator import keep_freed_memory
 from ..runtime.exits import forgiving_output, launched_rank
-from . import demo, distill, evaluate, figure, inspect, push, sample, train, tune
-from .arguments import Parser, Report
+from . import evaluate, models, pictures
+from .arguments import Parser, Report, add_config, read_config
 
-COMMANDS = (demo, inspect, train, sample, evaluate, distill, tune, figure, push)
+MODEL = {"metavar": "MODEL", "help": "a Hub id, a model folder, a run folder or one of its checkpoints"}
+DATA = {"metavar": "DATA", "nargs": "?", "help": "short for --dataset_name, which takes folders too"}
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Declare every command. Its function is called with its configs, and then its positional arguments but DATA."""
     parser = Parser(prog="ddpm-hf", description="Train, sample, score and share denoising diffusion models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in COMMANDS:
-        name = command.__name__.rpartition(".")[2]
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        command.add_arguments(subparser)
-        subparser.add_argument(
-            "--json", action="store_true", help="print one JSON object on stdout, all else on stderr"
-        )
-        subparser.set_defaults(run=command.run)
+
+    def add(run: Callable[..., Report], *configs: type[Options], **positional: dict[str, Any]) -> None:
+        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        for name, syntax in positional.items():
+            command.add_argument(name, **syntax)
+        for config in configs:
+            add_config(command, config)
+        command.add_argument("--json", action="store_true", help="print one JSON object on stdout, all else on stderr")
+        command.set_defaults(run=run, configs=configs, positional=positional.keys() - {"data"})
+
+    model_or_samples = MODEL | {"help": MODEL["help"] + "; or a folder of samples"}
+    model_or_run = MODEL | {"help": MODEL["help"] + "; for loss, a run folder"}
+    kind = {"choices": pictures.FIGURES, "help": "progressive also writes a GIF; rate-distortion needs data"}
+    others = {"metavar": "RUN", "nargs": "*", "help": "for loss, more run folders to compare"}
+    add(models.demo, models.DemoOptions)
+    add(models.inspect, models.InspectOptions, data=DATA)
+    add(models.train, TrainConfig, models.ScriptOptions, data=DATA)
+    add(pictures.sample, SampleConfig, model=MODEL)
+    add(evaluate.evaluate, evaluate.EvaluateOptions, model=model_or_samples, data=DATA)
+    add(models.distill, DistillConfig, model=MODEL)
+    add(models.tune, models.TuneOptions, model=MODEL)
+    add(pictures.figure, pictures.FigureOptions, kind=kind, model=model_or_run, others=others)
+    add(models.push, models.PushOptions, models.CheckOptions, model=MODEL)
     return parser
 
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """For native code too: Gloo greets on stdout, which is kept for the result."""
+    """Keep stdout for the result, also from native code: Gloo greets there."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -51,6 +71,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, print its result, and return the exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not exist in a console's code page
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
@@ -67,6 +88,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 class _BesideBars(logging.Handler):
+    """Prints log lines without breaking a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm.auto import tqdm
 
@@ -75,7 +98,7 @@ class _BesideBars(logging.Handler):
 
 
 def _tune_process(computes: bool) -> None:
-    """A command owns its process; a library call does not, and changes none of this."""
+    """Change the settings of the whole process, which a command owns and a library call does not."""
     gc.set_threshold(100_000)  # the collector otherwise takes a sixth of the time that importing diffusers does
     if computes:
         keep_freed_memory()
@@ -89,7 +112,7 @@ def _tune_process(computes: bool) -> None:
 
 
 def _run(args: argparse.Namespace) -> Report | int:
-    """The report to print, or else the exit code."""
+    """Run the command, and return the report to print or else the exit code."""
     speaks = launched_rank() == 0
     logger, handler = logging.getLogger("ddpm_hf"), _BesideBars()
     logger.addHandler(handler)
@@ -98,7 +121,8 @@ def _run(args: argparse.Namespace) -> Report | int:
     speak_in_flags(True)
     try:
         with _stdout_to_stderr():
-            report = args.run(args)
+            configs = [read_config(args, config) for config in args.configs]
+            report = args.run(*configs, **{name: getattr(args, name) for name in args.positional})
     except (InputError, RuntimeError, OSError, MemoryError) as error:
         if is_out_of_memory(error):
             print("ddpm-hf: out of memory; use a smaller batch size, --resolution or network", file=sys.stderr)
@@ -116,7 +140,7 @@ def _run(args: argparse.Namespace) -> Report | int:
 
 
 def _finish(stream: TextIO, text: str) -> bool:
-    """Returns whether it could be written. What cannot is dropped, or Python would fail on it again as it exits."""
+    """Write and flush, and return whether that worked. If not, drop the text, or Python would fail again at exit."""
     try:
         stream.write(text)
         stream.flush()

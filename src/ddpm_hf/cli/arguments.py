@@ -3,23 +3,25 @@
 import argparse
 from collections import defaultdict
 from dataclasses import Field, fields
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 from ..config.options import Options, value_types
 from ..errors import InputError
 
-Config = TypeVar("Config", bound=Options)
-MODEL_HELP = "a Hub id, a model folder, a run folder or one of its checkpoints"
 LAST_GROUPS = ("model files", "hardware", "publishing")
 
 
 class Report(NamedTuple):
+    """A command's result: `data` for --json, and otherwise `lines`."""
+
     data: dict[str, Any]
     lines: list[str]
     is_on_disk: bool = False  # so the command has succeeded even if this cannot be printed
 
 
 class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
@@ -35,6 +37,16 @@ def add_config(parser: argparse.ArgumentParser, config: type[Options]) -> None:
         group = parser.add_argument_group(title) if title else parser
         for spec in groups[title]:
             group.add_argument(f"--{spec.name}", default=spec.default, help=_help(spec), **_syntax(spec))
+
+
+def read_config(args: argparse.Namespace, config: type[Options]) -> Options:
+    """Build a config from its flags, and from the shorthand DATA."""
+    values = {spec.name: getattr(args, spec.name) for spec in _flags(config)}
+    if getattr(args, "data", None) is not None and "dataset_name" in values:
+        if values["dataset_name"] or values["train_data_dir"]:
+            raise InputError(f"the data is named twice: as {args.data} and by a flag")
+        values["dataset_name"] = args.data
+    return config(**values)
 
 
 def _flags(config: type[Options]) -> list[Field]:
@@ -57,20 +69,3 @@ def _syntax(spec: Field) -> dict[str, Any]:
         "metavar": None if choices else "X",
         "nargs": "+" if is_list else None,
     }
-
-
-def add_model(parser: argparse.ArgumentParser, more: str = "") -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP + more)
-
-
-def add_data_shorthand(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", nargs="?", metavar="DATA", help="short for --dataset_name, which takes folders too")
-
-
-def read_config(args: argparse.Namespace, config: type[Config]) -> Config:
-    values = {spec.name: getattr(args, spec.name) for spec in _flags(config)}
-    if getattr(args, "data", None) is not None and "dataset_name" in values:
-        if values["dataset_name"] or values["train_data_dir"]:
-            raise InputError(f"the data is named twice: as {args.data} and by a flag")
-        values["dataset_name"] = args.data
-    return config(**values)

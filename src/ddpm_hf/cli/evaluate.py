@@ -1,15 +1,16 @@
-"""Score a model, or a folder of samples, against data."""
+"""The `evaluate` command: scores as lines of text, and in the model's card."""
 
-import argparse
 import logging
 from dataclasses import dataclass
 from typing import Any
+
+import ddpm_hf
 
 from ..config.options import option
 from ..config.sampling import EvaluationConfig
 from ..errors import InputError, RunError
 from ..runtime.exits import launched_rank
-from .arguments import Report, add_config, add_data_shorthand, add_model, read_config
+from .arguments import Report
 
 logger = logging.getLogger(__name__)
 
@@ -19,29 +20,21 @@ class EvaluateOptions(EvaluationConfig):
     write_card: bool = option(False, "record the scores in the model card's metadata", group="scores")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "; or a folder of samples")
-    add_data_shorthand(parser)
-    add_config(parser, EvaluateOptions)
-
-
-def run(args: argparse.Namespace) -> Report:
-    config = read_config(args, EvaluateOptions)
-    from ..evaluation.scores import evaluate
+def evaluate(config: EvaluateOptions, model: str) -> Report:
+    """Score a model, or a folder of samples, against data."""
+    if not config.write_card or launched_rank() != 0:
+        return _report(ddpm_hf.evaluate(model, config))
+    from ..hub.card_text import CardText
     from ..pipeline.loading import resolve_model
     from ..runs.model_folder import ModelFolder
 
-    if not config.write_card or launched_rank() != 0:
-        return _report(evaluate(args.model, config))
-    folder = ModelFolder(resolve_model(args.model))
+    folder = ModelFolder(resolve_model(model))
     if folder.card_name is None:
         raise InputError(f"--write_card needs a local model with its card, and {folder.root} has none")
-    from ..hub.card_text import CardText
-
     with folder:  # so that no run changes the model between its scores and its card
         name = str(folder.card_name)
         CardText.read(folder.root / name)
-        report = _report(evaluate(args.model, config))
+        report = _report(ddpm_hf.evaluate(model, config))
         try:
             _write_scores(folder, name, report.data)
         except OSError as error:
@@ -51,6 +44,7 @@ def run(args: argparse.Namespace) -> Report:
 
 
 def _write_scores(folder: Any, name: str, scores: dict[str, dict[str, Any]]) -> None:
+    """Record the scores in the card `name` of a `ModelFolder`."""
     from ..hub.card import with_score
     from ..hub.card_text import CardText
 
@@ -73,6 +67,7 @@ def _report(scores: dict[str, dict[str, Any]]) -> Report:
 
 
 def _method(score: dict[str, Any]) -> str:
+    """Say how a score was measured."""
     if "real_count" not in score:
         given = ", given their classes" if score["conditional"] else ""
         kind = "held-out pictures" if score["held_out"] else "pictures"

@@ -1,21 +1,29 @@
-"""Draw one of the paper's figures."""
+"""The commands that draw with a model: `sample` and `figure`."""
 
-import argparse
 import shutil
 import tempfile
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ddpm_hf
+
 from ..config.data import DataConfig
 from ..config.options import ModelOptions, option
-from ..config.sampling import EvaluationConfig
+from ..config.sampling import EvaluationConfig, SampleConfig
 from ..errors import InputError, require_extra
-from .arguments import Report, add_config, add_model, read_config
+from .arguments import Report
 
 # Each figure, and how many pictures it needs.
-KINDS = {"forward": 1, "progressive": 0, "latents": 0, "interpolate": 2, "loss": 0, "rate-distortion": 0}
+FIGURES = {"forward": 1, "progressive": 0, "latents": 0, "interpolate": 2, "loss": 0, "rate-distortion": 0}
+
+
+def sample(config: SampleConfig, model: str) -> Report:
+    """Draw pictures from a model, or change one with it."""
+    result = ddpm_hf.sample(model, config)
+    return Report(asdict(result), [f"Wrote {result.count:,} pictures and {result.grid}"], is_on_disk=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,24 +37,17 @@ class FigureOptions(ModelOptions, DataConfig):
     seed: int = option(0, "fixes every random draw", within=(0,))
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", choices=KINDS, help="progressive also writes a GIF; rate-distortion needs data")
-    add_model(parser, "; for loss, a run folder")
-    parser.add_argument("others", nargs="*", metavar="RUN", help="for loss, more run folders to compare")
-    add_config(parser, FigureOptions)
-
-
-def run(args: argparse.Namespace) -> Report:
-    options = read_config(args, FigureOptions)
+def figure(options: FigureOptions, kind: str, model: str, others: Sequence[str]) -> Report:
+    """Draw one of the paper's figures."""
     images = options.image or []
-    output = Path(options.output or f"{args.kind}.png")
-    files = [output, output.with_suffix(".gif")] if args.kind == "progressive" else [output]
+    output = Path(options.output or f"{kind}.png")
+    files = [output, output.with_suffix(".gif")] if kind == "progressive" else [output]
     if output.suffix.lower() not in (".png", ".jpg", ".webp"):
         raise InputError(f"--output must end in .png, .jpg or .webp; got {output}")
-    if len(images) != KINDS[args.kind]:
-        raise InputError(f"{args.kind} takes {KINDS[args.kind]} pictures with --image; got {len(images)}")
-    if args.others and args.kind != "loss":
-        raise InputError(f"{args.kind} takes one model; only loss compares several runs")
+    if len(images) != FIGURES[kind]:
+        raise InputError(f"{kind} takes {FIGURES[kind]} pictures with --image; got {len(images)}")
+    if others and kind != "loss":
+        raise InputError(f"{kind} takes one model; only loss compares several runs")
     from ..runs.pictures import SheetFolder
 
     folder = SheetFolder(output.parent)
@@ -56,10 +57,10 @@ def run(args: argparse.Namespace) -> Report:
     if not options.overwrite and (taken := [str(file) for file in files if folder.exists(file.name)]):
         raise InputError(f"{' and '.join(taken)} would be replaced; choose another --output or pass --overwrite")
     with tempfile.TemporaryDirectory() as drawn:
-        if args.kind in ("loss", "rate-distortion"):
-            picture = _plot(args.kind, [args.model, *args.others], options)
+        if kind in ("loss", "rate-distortion"):
+            picture = _plot(kind, [model, *others], options)
         else:
-            picture = _sheet(args.kind, args.model, options, gif=Path(drawn, files[-1].name))
+            picture = _draw(kind, model, options, gif=Path(drawn, files[-1].name))
         picture.save(Path(drawn, output.name))
         with folder:
             for file in files:
@@ -73,14 +74,12 @@ def _plot(kind: str, models: list[str], options: FigureOptions) -> Any:
 
     if kind == "loss":
         return plots.loss([Path(folder) for folder in models])
-    from ..evaluation.scores import evaluate
-
     shared = {spec.name for spec in fields(EvaluationConfig)} & vars(options).keys()
     config = EvaluationConfig(metrics="bpd", **{name: getattr(options, name) for name in shared})
-    return plots.rate_distortion(evaluate(models[0], config)["bpd"]["rate_distortion"])
+    return plots.rate_distortion(ddpm_hf.evaluate(models[0], config)["bpd"]["rate_distortion"])
 
 
-def _sheet(kind: str, model: str, options: FigureOptions, gif: Path) -> Any:
+def _draw(kind: str, model: str, options: FigureOptions, gif: Path) -> Any:
     import torch
 
     from ..pipeline.loading import open_model
