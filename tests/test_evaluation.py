@@ -15,6 +15,7 @@ from support import cli, make_pipeline, quick_config, random_pixels, refusal, se
 from ddpm_hf import EvaluationConfig, InputError, evaluate, load_pipeline, train
 from ddpm_hf.evaluation import features, statistics
 from ddpm_hf.evaluation.quality import find_caveats
+from ddpm_hf.models.guide import Guide
 
 A, B = torch.randn(60, 5, generator=seeded()), torch.randn(40, 5, generator=seeded(1)) * 1.5 + 0.5
 
@@ -243,3 +244,22 @@ def test_a_bare_evaluate_scores_unseen_pictures_quality_beside_its_floor_and_cop
     assert (distance["count"], distance["real_count"]) == (50, 50) and 0 < distance["floor"] < distance["value"]
     assert scores["copies"]["value"] == 0 and scores["copies"]["real_count"] == 100
     assert list(cli(*words, tmp_path / "absent", "--num_images=4")) == ["bpd", "copies"] and "DINOv2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({}, 16),
+        ({"autoguidance_scale": 1}, 32),
+        ({"sampler": "ddim"}, 32),
+        ({"sampler": "ddim", "autoguidance_scale": 2}, 16),
+    ],
+    ids=str,
+)
+def test_a_summary_pays_for_the_guide_only_if_it_is_used(options, count, pipe, small_dino, tmp_path, monkeypatch):
+    time_for_32 = 32 * 20 * 4e-13 * pipe.unet.num_parameters() * 8 * 8
+    monkeypatch.setattr("ddpm_hf.evaluation.scores.SAMPLING_SECONDS", time_for_32)
+    pipe.guide = Guide(pipe.unet, 512)
+    data = write_pictures(tmp_path, 70)
+    config = EvaluationConfig(train_data_dir=data, dinov2_model=small_dino, num_inference_steps=1, **options)
+    assert evaluate(pipe, config)["copies"]["count"] == count

@@ -13,7 +13,7 @@ from ..data.rows import Source
 from ..data.sources import given_data, open_source
 from ..errors import InputError, RunError, flag
 from ..pipeline.loading import is_picture_folder, open_model
-from ..pipeline.pipeline import DDPMPipeline
+from ..pipeline.pipeline import DDPMPipeline, usual_scale
 from ..runtime.exits import Extras
 from ..runtime.processes import start_processes
 from .held_out import score_bound, score_pairs
@@ -108,7 +108,8 @@ def affordable_samples(pipeline: DDPMPipeline | None, config: EvaluationConfig) 
         return MOST_SAMPLES
     seconds = SECONDS_PER_PARAMETER_AND_PIXEL * pipeline.unet.num_parameters() * math.prod(pipeline.sample_shape[1:])
     seconds *= pipeline.student_steps or SUMMARY_STEPS
-    if pipeline.guide:
+    scale = usual_scale(pipeline, config.sampler) if config.autoguidance_scale is None else config.autoguidance_scale
+    if scale != 1:  # the guide runs too
         seconds *= 2
     if pipeline.is_latent:
         seconds += SECONDS_PER_DECODED_PIXEL * math.prod(pipeline.picture_shape[1:])
