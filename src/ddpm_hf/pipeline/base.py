@@ -228,9 +228,10 @@ class BasePipeline(diffusers.DDPMPipeline):
 
     def step_count(self, asked: int | None) -> int:
         """Return how many steps to take. A student takes its own, since more would change nothing."""
+        total, own = self.num_train_timesteps, self.student_steps
         if asked is not None:
-            check_range("num_inference_steps", asked, self.student_steps or 1, self.num_train_timesteps, whole=True)
-        return self.student_steps or asked or self.num_train_timesteps
+            check_range("num_inference_steps", asked, own or 1, total, whole=True)
+        return own or asked or total
 
     def timesteps_from(self, start: int, count: int) -> list[int]:
         """Return `count` evenly spaced timesteps from `start` down. The whole chain has the scheduler's spacing."""
