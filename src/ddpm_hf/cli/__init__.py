@@ -39,7 +39,12 @@ def build_parser() -> argparse.ArgumentParser:
         for config in configs:
             add_config(command, config)
         command.add_argument("--json", action="store_true", help="print one JSON object on stdout, all else on stderr")
-        command.set_defaults(run=run, configs=configs, positional=positional.keys() - {"data"})
+
+        def call(args: argparse.Namespace) -> Report:
+            named = {name: getattr(args, name) for name in positional if name != "data"}
+            return run(*(read_config(args, config) for config in configs), **named)
+
+        command.set_defaults(run=call)
 
     model_or_samples = MODEL | {"help": MODEL["help"] + "; or a folder of samples"}
     model_or_run = MODEL | {"help": MODEL["help"] + "; for loss, a run folder"}
@@ -121,8 +126,7 @@ def _run(args: argparse.Namespace) -> Report | int:
     speak_in_flags(True)
     try:
         with _stdout_to_stderr():
-            configs = [read_config(args, config) for config in args.configs]
-            report = args.run(*configs, **{name: getattr(args, name) for name in args.positional})
+            report = args.run(args)
     except (InputError, RuntimeError, OSError, MemoryError) as error:
         if is_out_of_memory(error):
             print("ddpm-hf: out of memory; use a smaller batch size, --resolution or network", file=sys.stderr)
