@@ -17,8 +17,8 @@ from measuring import colour_spread, print_header, run_python, table
 
 from ddpm_hf import load_pipeline
 from ddpm_hf.config.options import SamplingOptions
-from ddpm_hf.pipeline.guidance import usual_scale
-from ddpm_hf.pipeline.series import Series
+from ddpm_hf.pipeline.pipeline import default_scale
+from ddpm_hf.pipeline.sample import Series
 
 REAL_PICTURES = 600
 FIRST_NUMBER = 1000  # past the samples that the run's own checks drew
@@ -68,7 +68,7 @@ def main():
         pipe.set_progress_bar_config(disable=True)
         numbers = range(FIRST_NUMBER, FIRST_NUMBER + args.samples)
         facts = json.loads((model / "unet/config.json").read_text())["_ddpm_hf"]["training"]
-        for scale in (args.scales if pipe.guide else None) or [usual_scale(pipe)]:
+        for scale in (args.scales if pipe.guide else None) or [default_scale(pipe)]:
             options = SamplingOptions(num_inference_steps=args.steps, autoguidance_scale=scale)
             x = Series(pipe, options).pictures(numbers)
             distance, recall = judge.scores(x)

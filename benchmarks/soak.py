@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from ddpm_hf.cli.demo import PICTURES
+from ddpm_hf.cli.models import PICTURES
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--exits", type=int, default=50)

@@ -21,7 +21,7 @@ from ddpm_hf.evaluation.features import dinov2
 from ddpm_hf.evaluation.quality import real_features
 from ddpm_hf.evaluation.statistics import frechet_distance
 from ddpm_hf.images import grid, to_pil
-from ddpm_hf.pipeline.series import Series
+from ddpm_hf.pipeline.sample import Series
 from ddpm_hf.runs import plots
 from ddpm_hf.runtime.devices import compute_dtype
 

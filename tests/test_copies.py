@@ -32,7 +32,7 @@ from ddpm_hf.images import from_pixels, to_pil
 from ddpm_hf.models import augmentation
 from ddpm_hf.models.info import Verdict, update_info
 from ddpm_hf.models.pairing import Pairing
-from ddpm_hf.pipeline.series import Series
+from ddpm_hf.pipeline.sample import Series
 from ddpm_hf.training import copy_guard, recipes
 from ddpm_hf.training.denoising import DenoisingTask
 from ddpm_hf.training.step import Stepper

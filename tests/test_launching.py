@@ -168,7 +168,8 @@ for is_graphed in (False, True):
     unet = ddpm_hf.create_unet("tiny", 8)
     unet.conv_in.requires_grad_(False)
     folder = {str(tmp_path)!r} + f"/{{is_graphed}}"
-    ddpm_hf.train(ddpm_hf.TrainConfig(train_data_dir={str(pictures)!r}, output_dir=folder, max_train_steps=2), unet=unet)
+    config = ddpm_hf.TrainConfig(train_data_dir={str(pictures)!r}, output_dir=folder, max_train_steps=2)
+    ddpm_hf.train(config, unet=unet)
 assert seen == [(False, 1)] * 2 + [(True, 1)] * 2, seen
 """)
     two_processes(tmp_path / "program.py")

@@ -13,8 +13,8 @@ from support import WEIGHTS, at_step, cli, contents, quick_config, quick_flags, 
 
 from ddpm_hf import DistillConfig, InputError, distill, load_pipeline, train
 from ddpm_hf.cli import build_parser
-from ddpm_hf.cli.demo import CREDIT
-from ddpm_hf.pipeline.series import Series
+from ddpm_hf.cli.models import CREDIT
+from ddpm_hf.pipeline.sample import Series
 from ddpm_hf.runs import checkpoints
 from ddpm_hf.runs.output_folder import OutputFolder
 from ddpm_hf.runs.run_folder import RunFolder

@@ -5,21 +5,11 @@ from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
 from types import UnionType
-from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from ..errors import InputError, check_choice, check_range, flag
 
-
-class SamplerKind(NamedTuple):
-    builder: str  # in `ddpm_hf.samplers`: a function from a `Request` to a `Sampler`
-    usual_steps: int | None  # where it gives finished pictures; None for the whole chain
-
-
-SAMPLERS = {
-    "fast": SamplerKind("fast:build_fast", 20),
-    "ddim": SamplerKind("chains:build_ddim", 50),
-    "ddpm": SamplerKind("chains:build_ddpm", None),
-}
+SAMPLERS = {"fast": 20, "ddim": 50, "ddpm": None}  # with the steps that give finished pictures; None is the whole chain
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 CHANNEL_COUNTS = (1, 3, 4)
 LUMA = (0.299, 0.587, 0.114)  # as Pillow makes grey
@@ -116,7 +106,7 @@ class ModelOptions(DeviceOptions):
     )
 
 
-_USUAL_STEPS = ", ".join(f"{kind.usual_steps or 'all'} for {name}" for name, kind in SAMPLERS.items())
+_DEFAULT_STEPS = ", ".join(f"{steps or 'all'} for {name}" for name, steps in SAMPLERS.items())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +114,7 @@ class SamplingOptions(Options):
     """How a numbered series of pictures is drawn."""
 
     sampler: str = option("fast", "how to sample; `ddpm` is the paper's chain", choices=[*SAMPLERS], group="sampling")
-    num_inference_steps: int | None = option(None, f"sampling steps (default: {_USUAL_STEPS})", within=(1,))
+    num_inference_steps: int | None = option(None, f"sampling steps (default: {_DEFAULT_STEPS})", within=(1,))
     guidance_scale: float = option(1.0, "above 1, follow the class or condition more closely", within=(0,))
     autoguidance_scale: float | None = option(
         None, "how far the model's guide improves samples; 1 turns it off (default: the model's own)", within=(0,)

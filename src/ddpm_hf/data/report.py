@@ -43,7 +43,7 @@ def describe(source: Source, pictures: Pictures, every_class: bool = False) -> l
     return lines
 
 
-def class_sheet(pictures: Pictures) -> tuple[np.ndarray, int | None]:
+def class_grid(pictures: Pictures) -> tuple[np.ndarray, int | None]:
     """Choose a grid's pictures and its columns: a row for each class, or one picture each if there are many."""
     order = np.argsort(pictures.labels, kind="stable")
     classes = np.split(order, np.unique(pictures.labels[order], return_index=True)[1][1:])

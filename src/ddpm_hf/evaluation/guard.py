@@ -21,7 +21,7 @@ from ..models.info import PictureSet, Verdict
 from ..models.pairing import GIVEN, Pairing
 from ..models.verdict import record_verdict, uncleared_sources, verdict_of
 from ..pipeline.pipeline import DDPMPipeline
-from ..pipeline.series import Series
+from ..pipeline.sample import Series
 from ..runtime.seeds import Purpose, addressed_generator
 from .copies import CopyDetector
 

@@ -67,7 +67,7 @@ class Origin:
         licences = [folder / name for name in LICENCE_FILES if is_about_the_model and (folder / name).is_file()]
         return cls(hub_id, folder, card, licences, samples)
 
-    def facts_for_derived_model(self, base: Training) -> dict[str, Any]:
+    def metadata_for_derived_model(self, base: Training) -> dict[str, Any]:
         """Return the fields of `Training` that a model owes to this one. Its words stay plain text."""
         metadata = self.card.metadata if self.card else vars(base)
         licence = {key: metadata[key] for key in LICENCE_KEYS if isinstance(metadata.get(key), str | list)}

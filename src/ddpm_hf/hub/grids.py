@@ -9,7 +9,7 @@ from ..images import grid, to_pil
 from ..models.classes import ClassIndex
 from ..models.verdict import uncleared_sources, verdict_of
 from ..pipeline.pipeline import DDPMPipeline
-from ..pipeline.series import Series
+from ..pipeline.sample import Series
 
 PREVIEW_STEPS = 15
 MAX_CLASS_ROWS = 16

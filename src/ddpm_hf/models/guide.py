@@ -15,7 +15,7 @@ from torch import Tensor
 from .conditioning import UNCONDITIONAL, Conditioning
 from .execution import Network
 
-USUAL_SCALE = 2.5
+DEFAULT_SCALE = 2.5
 
 
 class Guide:
@@ -24,7 +24,7 @@ class Guide:
     `unet` stays on the host and never changes, so pipelines may share a guide.
     """
 
-    def __init__(self, unet: UNet2DModel, steps: int, scale: float = USUAL_SCALE) -> None:
+    def __init__(self, unet: UNet2DModel, steps: int, scale: float = DEFAULT_SCALE) -> None:
         self.unet = unet
         self.steps = steps
         self.scale = scale

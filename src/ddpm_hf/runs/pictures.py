@@ -83,16 +83,16 @@ def _save(picture: Any, folder: Path, stem: str) -> str:
     return name
 
 
-class SheetFolder(OutputFolder):
+class GridFolder(OutputFolder):
     """A folder for single grids and figures. It is locked only while one is written, so commands wait their turn."""
 
     def __init__(self, root: str | os.PathLike) -> None:
         super().__init__(root, "sheets", timeout=60)
 
 
-def write_sheet(picture: Image.Image, folder: str | os.PathLike, name: str) -> Path:
+def write_grid(picture: Image.Image, folder: str | os.PathLike, name: str) -> Path:
     """Write a grid in place of our last one of that name, or beside a file that is someone else's."""
-    with SheetFolder(folder) as output:
+    with GridFolder(folder) as output:
         return output.write(output.free_name(name), picture.save)
 
 

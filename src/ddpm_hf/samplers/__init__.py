@@ -1,7 +1,5 @@
 """The one sampling loop, and the samplers that it runs."""
 
-from .chains import ancestral, ddim, foreign
-from .loop import Denoiser, Sampler, Step, final, run
-from .request import Noise, Request, build
+from .loop import Denoiser, Noise, Sampler, Step, ancestral, ddim, final, foreign, repaint, run
 
-__all__ = ["Denoiser", "Noise", "Request", "Sampler", "Step", "ancestral", "build", "ddim", "final", "foreign", "run"]
+__all__ = ["Denoiser", "Noise", "Sampler", "Step", "ancestral", "ddim", "final", "foreign", "repaint", "run"]

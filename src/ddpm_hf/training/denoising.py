@@ -29,7 +29,7 @@ from ..models.pairing import Pairing, resized
 from ..models.verdict import uncleared_sources
 from ..objectives import Objective, error_ratio, output_error, stable_target
 from ..pipeline.pipeline import DDPMPipeline
-from ..pipeline.series import Series, usual_batch_size
+from ..pipeline.sample import Series, default_batch_size
 from ..runtime.devices import send
 from ..runtime.seeds import Purpose, addressed_generator
 from ..samplers import tuning
@@ -229,11 +229,14 @@ class DenoisingTask(Task):
 
     def refine(self, seconds: float) -> bool:
         """Fit the fast sampler, if that was asked for or is cheap."""
-        cost = tuning.evaluations_to_tune(tuning.USUAL_COUNTS, tuning.USUAL_PICTURES) * self._seconds_per_evaluation
+        cost = (
+            tuning.evaluations_to_tune(tuning.DEFAULT_STEP_COUNTS, tuning.DEFAULT_PICTURES)
+            * self._seconds_per_evaluation
+        )
         if not (self.config.tune or (self.config.tune is None and cost < TUNING_SHARE * seconds)):
             return False
         logger.info("Fitting the fast sampler, in about %.0f s", cost)
-        pairing, indices = self.pipeline.pairing, self.data.indices[: tuning.USUAL_PICTURES]
+        pairing, indices = self.pipeline.pairing, self.data.indices[: tuning.DEFAULT_PICTURES]
         self.exported().tune(condition_image=to_unit(self.data.conditions_of(pairing, indices)) if pairing else None)
         return True
 
@@ -272,7 +275,7 @@ def held_out_loss(pipeline: DDPMPipeline, data: TrainingSet) -> float:
     timesteps = (quantiles * len(diffusion)).long()
     network = pipeline.network()
     errors = []
-    size = usual_batch_size(pipeline)
+    size = default_batch_size(pipeline)
     for start in range(0, len(indices), size):
         chosen, t = indices[start : start + size], timesteps[start : start + size]
         x0 = data.held_out_samples(chosen).to(device)

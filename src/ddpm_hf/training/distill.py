@@ -19,9 +19,8 @@ from ..models.classes import ClassIndex
 from ..models.execution import fingerprint
 from ..models.info import StudentInfo, Training, update_info
 from ..models.verdict import record_verdict, uncleared_sources, verdict_of
-from ..pipeline.guidance import usual_scale
 from ..pipeline.loading import load_pipeline, load_resolved, resolve_model
-from ..pipeline.pipeline import DDPMPipeline
+from ..pipeline.pipeline import DDPMPipeline, default_scale
 from .callbacks import TrainCallback
 from .distillation import DistillationTask
 from .recipes import distillation_recipe
@@ -59,7 +58,7 @@ def distill(
         conditions = _read_conditions(run.config, teacher)
         width = teacher.unet.config.block_out_channels[0]
         recipe = distillation_recipe(run.config, width, teacher.sample_shape, run.processes.device)
-        run.apply_recipe(recipe | {"network": "pretrained", "autoguidance_scale": usual_scale(teacher)})
+        run.apply_recipe(recipe | {"network": "pretrained", "autoguidance_scale": default_scale(teacher)})
         identity = _check_lesson(run, teacher, conditions)
         levels = teacher_levels(teacher.diffusion, run.config.num_inference_steps)
         student = load_pipeline(run.checkpoint, device="cpu") if run.checkpoint else new_student(teacher, levels)
@@ -113,7 +112,7 @@ def _record_origin(
         pictures=taught.pictures,
         credit=taught.credit,
         sources=taught.sources if verdict else uncleared_sources(teacher.unet, teacher.guide),
-        **origin.facts_for_derived_model(taught),
+        **origin.metadata_for_derived_model(taught),
     )
     update_info(student.unet, training=training, student=StudentInfo(config.num_inference_steps, config.guidance_scale))
     if verdict:

@@ -19,7 +19,7 @@ from ..models.conditioning import Conditioning
 from ..models.execution import TrainableUNet
 from ..models.verdict import record_verdict
 from ..pipeline.pipeline import DDPMPipeline
-from ..pipeline.series import Series
+from ..pipeline.sample import Series
 from ..runtime.devices import map_tensors, send
 from ..runtime.seeds import Purpose, addressed_generator
 from ..samplers import Denoiser, run

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..models.guide import USUAL_SCALE, Guide
+from ..models.guide import DEFAULT_SCALE, Guide
 from ..models.info import KEY
 from ..pipeline.pipeline import DDPMPipeline
 from .callbacks import TrainState
@@ -56,4 +56,4 @@ def _as_guide(pipeline: DDPMPipeline, steps: int) -> Guide:
     """Copy the network to the host, without the run's records."""
     unet = host_network(pipeline.unet)
     unet.register_to_config(**{KEY: {}, "_name_or_path": ""})
-    return Guide(unet, steps, GENTLE_SCALE if pipeline.diffusion.prediction_type == "sample" else USUAL_SCALE)
+    return Guide(unet, steps, GENTLE_SCALE if pipeline.diffusion.prediction_type == "sample" else DEFAULT_SCALE)

@@ -140,7 +140,7 @@ def _record_origin(config: TrainConfig, pipeline: DDPMPipeline, data: TrainingSe
     owed = {}
     if config.pretrained_model_name_or_path:
         origin = Origin.of(resolve_model(config.pretrained_model_name_or_path), config.cache_dir)
-        owed = origin.facts_for_derived_model(pipeline.info.history)
+        owed = origin.metadata_for_derived_model(pipeline.info.history)
     elif pipeline.is_latent:
         latents.credit_autoencoder(config, pipeline)
     sources = [] if base is None else uncleared_sources(base, None, any_guide=True)
