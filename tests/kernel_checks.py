@@ -8,7 +8,7 @@ from support import randomise, relative_error, seeded
 
 from ddpm_hf import create_unet
 from ddpm_hf.models.execution import fused
-from ddpm_hf.models.execution.mode import Mode
+from ddpm_hf.models.execution.convolutions import Mode
 from ddpm_hf.models.execution.rewrite import RewrittenUNet
 
 # (B, C, H, W), groups, rows of the shift: odd groups, ragged tiles, several chunks, and a single pixel.

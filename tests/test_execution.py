@@ -13,10 +13,8 @@ from ddpm_hf.models.execution import (
     NetworkCache,
     TrainableUNet,
     convolutions,
-    hardware,
     inference,
     norms,
-    packed,
     rewrite,
 )
 from ddpm_hf.models.execution.support import is_covered
@@ -65,10 +63,10 @@ def every_path(request, monkeypatch):
         original = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *arguments: ran.add(owner.__name__) or original(*arguments))
 
-    for owner in (rewrite.RewrittenUNet, packed.PackedConv, packed.RowWinograd):
+    for owner in (rewrite.RewrittenUNet, convolutions.PackedConv, convolutions.RowWinograd):
         watch(owner, "__call__")
     watch(norms._AffineNorm, "apply")
-    can_pack = hardware.runs_packed(torch.float32, torch.device("cpu"))
+    can_pack = convolutions.runs_packed(torch.float32, torch.device("cpu"))
     large = {"_AffineNorm", "RowWinograd"} if request.param == "large-input" else set()
     expected = {"RewrittenUNet", "PackedConv", *large} - (set() if can_pack else {"PackedConv", "RowWinograd"})
     return ran, expected
@@ -142,8 +140,8 @@ def test_a_key_from_a_newer_diffusers_sends_the_network_to_its_own_forward():
 
 
 def test_missing_private_apis_cost_only_speed(monkeypatch):
-    monkeypatch.setattr(packed, "onednn", object())
-    monkeypatch.setattr(hardware, "_can_pack", hardware._can_pack.__wrapped__)
+    monkeypatch.setattr(convolutions, "onednn", object())
+    monkeypatch.setattr(convolutions, "_can_pack", convolutions._can_pack.__wrapped__)
     for feature in ("avx512_bf16", "amx_tile"):
         monkeypatch.delattr(torch.cpu, f"_is_{feature}_supported")
     pipe = make_pipeline()

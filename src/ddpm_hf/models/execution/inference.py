@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from ...runtime.devices import Splitter, exact_fp32, send
 from ..conditioning import UNCONDITIONAL, Conditioning
+from .convolutions import Mode, runs_packed
 from .graphs import Graph
-from .hardware import runs_fused, runs_packed
-from .mode import Mode
 from .rewrite import RewrittenUNet
-from .support import device_of, runs_rewritten, stock_forward
+from .support import device_of, runs_fused, runs_rewritten, stock_forward
 
 # A CPU batch runs in pieces whose first feature map has this many values, and so stays in the cache.
 PIECE_VALUES = 2**21
@@ -23,7 +22,7 @@ GRAPHS_KEPT = 2
 
 
 def fingerprint(unet: nn.Module) -> str:
-    """A hash of the weights. Version counters would miss `.data` writes, which diffusers' own EMA makes."""
+    """Hash the weights. Version counters would miss `.data` writes, which diffusers' own EMA makes."""
     digest = xxhash.xxh3_128()
     for parameter in unet.parameters():
         digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
@@ -127,5 +126,5 @@ class NetworkCache:
 
 
 def _in_memory_order(parameter: Tensor) -> Tensor:
-    """Flat, and with no copy for either of a kernel's layouts."""
+    """Flatten a parameter, with no copy for either of a kernel's layouts."""
     return (parameter if parameter.is_contiguous() or parameter.ndim < 4 else parameter.movedim(1, -1)).flatten()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .mode import Mode
+from .convolutions import Mode
 
 # ATen's CPU kernel walks smaller maps, and the gradient of these too, group by group at a fifth of its speed.
 NATIVE_MIN_PIXELS = 1024

@@ -13,8 +13,7 @@ from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .convolutions import FusedConv, Layer, convolution, upsampling_convolution
-from .mode import Mode
+from .convolutions import FusedConv, Layer, Mode, convolution, upsampling_convolution
 from .norms import Norm
 
 

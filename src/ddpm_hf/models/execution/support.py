@@ -1,13 +1,18 @@
-"""Which networks the rewritten forward pass covers; the rest run through their own `forward`."""
+"""Which networks and devices the rewritten forward pass covers; the rest run through their own `forward`."""
+
+import logging
+from functools import cache
 
 import torch
 from diffusers import UNet2DModel
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from torch import Tensor, nn
 
+from ...errors import first_line
 from ...runtime.devices import autocast
 from ..conditioning import Conditioning
-from .hardware import runs_fused
+
+logger = logging.getLogger(__name__)
 
 # The rewrite reads what these keys decide from the layers themselves, so it covers any value.
 _FREE_KEYS = {
@@ -32,12 +37,12 @@ _STOCK_HOMES = ("torch.nn.modules.", "diffusers.models.")
 
 
 def device_of(unet: UNet2DModel) -> torch.device:
-    """`unet.device` walks every module, which takes as long as a small network's forward pass."""
+    """Return a network's device. `unet.device` walks every module, which takes as long as a small forward pass."""
     return next(unet.parameters()).device
 
 
 def runs_rewritten(unet: UNet2DModel) -> bool:
-    """On an accelerator, the rewrite beats stock's forward pass only with our kernels."""
+    """Tell whether to use the rewrite. On an accelerator, it beats stock's forward pass only with our kernels."""
     device = device_of(unet)
     return is_covered(unet) and (device.type == "cpu" or runs_fused(device))
 
@@ -52,7 +57,7 @@ def is_covered(unet: UNet2DModel) -> bool:
 
 
 def _is_known(key: str, value: object) -> bool:
-    """A key from a newer diffusers may change the function in any way."""
+    """Tell whether the rewrite knows a setting. A key from a newer diffusers may change the function in any way."""
     return key.startswith("_") or key in _FREE_KEYS or value in _COVERED_CONFIG.get(key, ())
 
 
@@ -75,3 +80,19 @@ def _is_untouched(module: nn.Module) -> bool:
 def stock_forward(unet: UNet2DModel, dtype: torch.dtype, x: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
     with autocast(x.device, dtype if unet.dtype == torch.float32 else torch.float32):
         return unet(x.to(unet.dtype), t, conditioning.labels).sample.float()
+
+
+@cache
+def runs_fused(device: torch.device) -> bool:
+    """Whether our Triton kernels run on `device`."""
+    if device.type != "cuda":
+        return False
+    try:
+        from .fused import try_kernels
+
+        with torch.cuda.device(device):
+            try_kernels(device)
+    except Exception as error:  # a missing package, compiler or header, or an old card: each fails its own way
+        logger.warning("Triton does not run here (%s), so diffusers' slower forward pass is used", first_line(error))
+        return False
+    return True

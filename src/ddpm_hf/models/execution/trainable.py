@@ -8,14 +8,13 @@ from torch import Tensor, nn
 
 from ..augmentation import PARAMETERS
 from ..conditioning import UNCONDITIONAL, Conditioning
-from .hardware import runs_fused
-from .mode import Mode
+from .convolutions import Mode
 from .rewrite import RewrittenUNet
-from .support import runs_rewritten, stock_forward
+from .support import runs_fused, runs_rewritten, stock_forward
 
 
 def lay_out(unet: UNet2DModel, memory_format: torch.memory_format) -> UNet2DModel:
-    """In place. Every parameter gets memory of its own: loaded ones are mapped from a file, and unaligned."""
+    """Give every parameter memory of its own, in place. Loaded ones are mapped from a file, and unaligned."""
     for parameter in unet.parameters():
         parameter.data = parameter.data.clone(memory_format=memory_format if parameter.ndim == 4 else None)
     return unet
@@ -48,7 +47,7 @@ class TrainableUNet(nn.Module):
             self.unet.time_embedding.register_forward_hook(self._add_offset)
 
     def set_dropout(self, rate: float) -> None:
-        """In the residual blocks, for training only; the config keeps its own."""
+        """Set the residual blocks' dropout, for training only; the config keeps its own."""
         if rate != self.dropout:
             self.dropout = rate
             for module in self.unet.modules():
@@ -78,5 +77,5 @@ class TrainableUNet(nn.Module):
             self._offset = None
 
     def _add_offset(self, module: nn.Module, inputs: object, embedding: Tensor) -> Tensor:
-        """Stock's forward pass takes no such argument, so this is a hook on its time embedding."""
+        """Add the augmentation to stock's time embedding. This is a hook, since its forward takes no such argument."""
         return embedding if self._offset is None else embedding + self._offset
