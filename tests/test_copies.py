@@ -322,7 +322,7 @@ class TestGuard:
 def test_the_default_length_follows_the_data(pictures, device, steps):
     situation = recipes.Situation("tiny", 32, 1024, pictures, "v_prediction", False, False, 1, torch.device(device))
     config = quick_config("photos", "run", train_batch_size=None)
-    assert recipes.default_recipe(config, situation).max_train_steps == steps
+    assert recipes.default_recipe(config, situation)["max_train_steps"] == steps
 
 
 def test_a_run_tells_how_it_is_going_in_plain_lines(tmp_path, capsys, monkeypatch):

@@ -204,6 +204,10 @@ def test_models_of_earlier_releases(hub, tmp_path):
     assert training_of(hub.files["me/checked"]["unet/config.json"])["copies"]["step"] == 1022
     edit_training(model, lambda training: training["copies"].update(step=1022))
     assert push(model, "me/model")
+    changed = load_pipeline(model)
+    changed.unet.conv_out.bias.data += 1
+    with pytest.raises(InputError, match=UNCHECKED):
+        changed.push_to_hub("me/changed")
     edit_training(model, lambda training: training.pop("copies"))
     with pytest.raises(InputError, match=UNCHECKED):
         push(model, "me/model")

@@ -152,7 +152,7 @@ class Repository:
             repo_id=self.id,
             folder_path=staging,
             commit_message="Upload with ddpm-hf",
-            delete_patterns=[glob.escape(name) for name in stale] or None,
+            delete_patterns=[glob.escape(name) for name in stale if not (staging / name).exists()] or None,
             parent_commit=there.revision,
         )
 

@@ -26,7 +26,7 @@ from ..models.execution import Network, NetworkCache, device_of, lay_out
 from ..models.guide import Autoguided, Guide
 from ..models.info import GuideInfo, ModelInfo, update_info
 from ..models.pairing import Pairing
-from ..models.verdict import check_publishable
+from ..models.verdict import check_publishable, record_verdict
 from ..runs.names import GUIDE
 from ..runtime.devices import compute_dtype, map_tensors, send
 from ..runtime.progress import progress_bar
@@ -274,6 +274,9 @@ class BasePipeline(diffusers.DDPMPipeline):
             ) from error
         if pipe.info.guide and "unet" not in kwargs:  # a network that is passed in has no guide
             pipe.guide = _load_guide(location, pipe.info.guide, kwargs)
+        verdict = pipe.info.history.copies
+        if verdict and verdict.weights is None and not any(weight.is_meta for weight in pipe.unet.parameters()):
+            record_verdict(pipe.unet, pipe.guide, verdict)  # one of release 0.2.0, which is for the weights as stored
         return pipe
 
     def save_pretrained(

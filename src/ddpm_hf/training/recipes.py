@@ -23,24 +23,7 @@ MOST_EPOCHS = 2000
 LEAST_STEPS = 1000
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """`TrainConfig`'s fields of the same names, decided, and `EmaSchedule`'s exponent."""
-
-    optimizer: str
-    learning_rate: float
-    lr_scheduler: str
-    lr_warmup_steps: int
-    adam_beta2: float
-    ema_max_decay: float
-    train_batch_size: int
-    random_flip: bool
-    augment: bool
-    autoguidance: bool
-    loss: str
-    max_train_steps: int | None
-    max_train_minutes: float | None = None
-    ema_exponent: int | None = None
+Recipe = dict[str, Any]  # values for the fields of a config that are still open
 
 
 def default_network(recipe: str | None, pixels: int, pictures: int, device: torch.device, is_latent: bool) -> str:
@@ -52,7 +35,7 @@ def default_network(recipe: str | None, pixels: int, pictures: int, device: torc
 
 
 def default_process(config: TrainConfig, network: str) -> tuple[str, str]:
-    """The prediction type and the variance type."""
+    """Choose the prediction type and the variance type."""
     is_paper = config.recipe == "paper"
     variance = "fixed_large" if is_paper and network != "lsun256" else "fixed_small"
     return (
@@ -78,22 +61,22 @@ class Situation:
 
 
 def _paper(config: TrainConfig, situation: Situation) -> Recipe:
-    """Appendix B, and the authors' code for the warm-up."""
+    """Follow appendix B, and the authors' code for the warm-up."""
     rate, batch, steps = (2e-5, 64, 500_000) if situation.network == "lsun256" else (2e-4, 128, 800_000)
-    return Recipe(
-        optimizer="adam",
-        learning_rate=rate,
-        lr_scheduler="constant_with_warmup",
-        lr_warmup_steps=5000,
-        adam_beta2=0.999,
-        ema_max_decay=0.9999,
-        train_batch_size=max(1, batch // (situation.processes * (config.gradient_accumulation_steps or 1))),
-        random_flip=True,
-        augment=False,
-        autoguidance=False,
-        loss=_plain_loss(situation),
-        max_train_steps=steps,
-    )
+    return {
+        "optimizer": "adam",
+        "learning_rate": rate,
+        "lr_scheduler": "constant_with_warmup",
+        "lr_warmup_steps": 5000,
+        "adam_beta2": 0.999,
+        "ema_max_decay": 0.9999,
+        "train_batch_size": max(1, batch // (situation.processes * (config.gradient_accumulation_steps or 1))),
+        "random_flip": True,
+        "augment": False,
+        "autoguidance": False,
+        "loss": _plain_loss(situation),
+        "max_train_steps": steps,
+    }
 
 
 def _fast(config: TrainConfig, situation: Situation) -> Recipe:
@@ -103,27 +86,25 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
     steps = (50_000 if on_gpu else 10_000) // (5 if situation.fine_tunes else 1)
     step_size = (config.train_batch_size or batch) * situation.processes * (config.gradient_accumulation_steps or 1)
     steps_for_the_data = max(LEAST_STEPS, math.ceil(MOST_EPOCHS * situation.pictures / step_size))
-    return Recipe(
-        optimizer=optimizer,
-        learning_rate=_rate(optimizer, situation.width, situation.fine_tunes),
-        lr_scheduler="inverse_sqrt",
-        lr_warmup_steps=20,
-        adam_beta2=0.95,
-        ema_max_decay=0.9999,
-        train_batch_size=batch,
-        random_flip=False,
-        augment=not config.allow_copies,
-        autoguidance=not situation.fine_tunes,
-        loss="balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
-        max_train_steps=min(steps, steps_for_the_data),
-        ema_exponent=FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
-    )
+    return {
+        "optimizer": optimizer,
+        "learning_rate": _rate(optimizer, situation.width, situation.fine_tunes),
+        "lr_scheduler": "inverse_sqrt",
+        "lr_warmup_steps": 20,
+        "adam_beta2": 0.95,
+        "ema_max_decay": 0.9999,
+        "train_batch_size": batch,
+        "random_flip": False,
+        "augment": not config.allow_copies,
+        "autoguidance": not situation.fine_tunes,
+        "loss": "balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
+        "max_train_steps": min(steps, steps_for_the_data),
+        "ema_exponent": FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
+    }
 
 
-def distillation_recipe(
-    config: RunConfig, width: int, shape: tuple[int, int, int], device: torch.device
-) -> dict[str, Any]:
-    """The defaults of a distillation, under the names of its settings. `width` is the network's first."""
+def distillation_recipe(config: RunConfig, width: int, shape: tuple[int, int, int], device: torch.device) -> Recipe:
+    """Return the defaults of a distillation. `width` is the network's first."""
     on_gpu = device.type == "cuda"
     optimizer = config.optimizer or "muon"
     return {
@@ -145,10 +126,10 @@ def _rate(optimizer: str, width: int, fine_tunes: bool) -> float:
 
 
 def _batch_size(pixels: int, on_gpu: bool, is_latent: bool = False) -> int:
-    """Latents are so small that a CPU would spend much of a step of 16 on the optimizer."""
-    usual, least = (128, 8) if on_gpu else (16, 4)
-    most = 2 * usual if is_latent and not on_gpu else usual
-    return max(least, min(most, 2 * usual * CIFAR_PIXELS // pixels))
+    """Choose a batch. Latents are so small that a CPU would spend much of a step of 16 on the optimizer."""
+    default, least = (128, 8) if on_gpu else (16, 4)
+    most = 2 * default if is_latent and not on_gpu else default
+    return max(least, min(most, 2 * default * CIFAR_PIXELS // pixels))
 
 
 def _plain_loss(situation: Situation) -> str:

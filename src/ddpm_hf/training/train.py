@@ -3,13 +3,13 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from accelerate import Accelerator
 from diffusers import UNet2DModel
 
-from ..config.training import LENGTHS, TrainConfig
+from ..config.training import TrainConfig
 from ..data.cache import DEFAULT_SIDE, choose_size
 from ..data.report import describe
 from ..data.sources import given_data, open_source
@@ -27,12 +27,18 @@ from . import latents
 from .callbacks import TrainCallback
 from .denoising import DenoisingTask, Loss
 from .initial_model import StartingPoint, keep_frozen, new_model
-from .recipes import Recipe, Situation, default_recipe
+from .recipes import Situation, default_recipe
 from .resuming import check_same_data, check_same_model
 from .run import Run, TrainResult, open_run, run_id
 from .trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+# Beside its data, first weights and seed, these make a run another run, which a push will not replace unasked.
+RUN_ID_FLAGS = (
+    *("optimizer", "learning_rate", "lr_scheduler", "lr_warmup_steps", "adam_beta2", "ema_max_decay"),
+    *("train_batch_size", "random_flip", "augment", "autoguidance", "loss", "ema_exponent"),
+)
 
 
 def train(
@@ -125,7 +131,7 @@ def _apply_recipe(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingS
         device=run.processes.device,
         is_latent=pipeline.is_latent,
     )
-    recipe = asdict(default_recipe(config, situation)) | {"has_default_dropout": config.dropout is None}
+    recipe = default_recipe(config, situation) | {"has_default_dropout": config.dropout is None}
     if config.num_epochs and not config.max_train_steps:
         batch = (config.train_batch_size or recipe["train_batch_size"]) * config.passes
         config = replace(config, max_train_steps=math.ceil(config.num_epochs * situation.pictures / batch))
@@ -135,7 +141,7 @@ def _apply_recipe(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingS
 
 def _record_origin(config: TrainConfig, pipeline: DDPMPipeline, data: TrainingSet, base: UNet2DModel | None) -> None:
     """Start a new run's history with its id, and with what it owes to the network `base` that it starts from."""
-    recipe = {name: getattr(config, name) for name in Recipe.__annotations__ if name not in LENGTHS}
+    recipe = {name: getattr(config, name) for name in RUN_ID_FLAGS}
     run = run_id(data.pictures.digest, fingerprint(pipeline.unet), pipeline.class_names, config.seed, recipe)
     owed = {}
     if config.pretrained_model_name_or_path:
