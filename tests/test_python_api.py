@@ -256,11 +256,12 @@ from ddpm_hf.runtime.devices import exact_fp32
 data = dict(train_data_dir={str(pictures)!r})
 for choice in ("tf32", "ieee"):
     torch.backends.fp32_precision = choice
+    before = torch.backends.cudnn.conv.fp32_precision
     config = ddpm_hf.TrainConfig(output_dir=choice, max_train_steps=1, mixed_precision="no", **data)
     ddpm_hf.load_pipeline(ddpm_hf.train(config).output_dir)(num_inference_steps=2, precision="fp32")
-    assert torch.backends.cudnn.conv.fp32_precision == choice
+    assert torch.backends.cudnn.conv.fp32_precision == before
 for choice in ("ieee", "tf32"):
-    torch.backends.fp32_precision = choice
+    torch.backends.cudnn.conv.fp32_precision = choice
     with exact_fp32(torch.float32, torch.device("cuda")):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     print(torch.backends.cudnn.conv.fp32_precision)

@@ -93,7 +93,9 @@ def test_a_run_that_was_killed_before_its_export_makes_it_with_the_settings_that
 
 
 @pytest.mark.parametrize("start", [None, "checkpoint-3"])
-def test_a_stopped_run_is_the_same_model_to_everyone(start, run, pictures, tmp_path, monkeypatch):
+def test_a_stopped_run_is_the_same_model_to_everyone(start, run, pictures, tmp_path, monkeypatch, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # `nohup` has it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     folder = run if start else tmp_path / "new"
     at_step(monkeypatch, 4, lambda: os.kill(os.getpid(), signal.SIGHUP))
     with pytest.raises(Interrupted, match="saved at step 4"):
