@@ -31,9 +31,8 @@ EXITS = {
     "SIGTERM after failed previews": (signal.SIGTERM, "previews"),
 }
 FAILING_PREVIEWS = (
-    "import sys; from ddpm_hf.cli import main; from ddpm_hf.training.callbacks import previews; "
-    "from ddpm_hf.training.tasks.denoising import task; "
-    "task.sample_grid = None; previews.FIRST_PREVIEW_SECONDS = 0; sys.exit(main())"
+    "import sys; from ddpm_hf.cli import main; from ddpm_hf.training import task, trainer; "
+    "task.sample_grid = None; trainer.FIRST_PREVIEW_SECONDS = 0; sys.exit(main())"
 )
 
 
