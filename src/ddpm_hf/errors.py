@@ -61,6 +61,11 @@ def first_line(error: BaseException) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
+def server_reason(error: BaseException) -> str:
+    """Return the Hub's own words for an error on one line, or else the error's first line."""
+    return " ".join((getattr(error, "server_message", None) or first_line(error)).split())
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """PyTorch's allocators, and oneDNN, say so in a RuntimeError."""
     signs = (

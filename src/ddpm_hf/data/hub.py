@@ -18,7 +18,7 @@ from datasets.utils.py_utils import temporary_assignment
 from huggingface_hub.errors import HfHubHTTPError
 
 from ..config.data import DataConfig
-from ..errors import InputError, first_line, flag
+from ..errors import InputError, first_line, flag, server_reason
 from ..runtime.storage import cache_root
 from .files import METADATA_FILES
 
@@ -130,7 +130,7 @@ class HubDataset:
                 error = refusal
         while error.__cause__ and not isinstance(error, HfHubHTTPError):
             error = error.__cause__
-        reason = " ".join((getattr(error, "server_message", None) or first_line(error)).split())
+        reason = server_reason(error)
         return summary if reason in summary else f"{summary} ({reason})"
 
 

@@ -17,7 +17,7 @@ from huggingface_hub import HfApi, get_session, get_token
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from ..config.data import DataConfig
-from ..errors import InputError, RunError, first_line, flag, speaks_in_flags
+from ..errors import InputError, RunError, flag, server_reason, speaks_in_flags
 from ..evaluation.guard import check_against
 from ..models.info import KEY, ModelInfo, Published
 from ..models.verdict import check_publishable, copying_error
@@ -94,7 +94,7 @@ class Repository:
         except InputError:
             raise
         except Exception as error:  # the client, its HTTP library and the network each raise their own
-            cause = " ".join((getattr(error, "server_message", None) or first_line(error)).split())
+            cause = server_reason(error)
             # Not chained, since a traceback would show the cause as it was.
             raise kind(f"{message}: {cause.replace(str(self.token), '<token>')}") from None
 

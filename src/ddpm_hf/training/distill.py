@@ -15,6 +15,7 @@ from ..data.cache import Pictures, prepare
 from ..data.sources import open_source
 from ..errors import InputError, flag
 from ..hub.export import Origin
+from ..images import to_unit
 from ..models.classes import ClassIndex
 from ..models.execution import fingerprint
 from ..models.info import StudentInfo, Training, update_info
@@ -88,7 +89,7 @@ def _read_conditions(config: DistillConfig, teacher: DDPMPipeline) -> Pictures |
 def _check_lesson(run: Run[DistillConfig], teacher: DDPMPipeline, conditions: Pictures | None) -> dict[str, Any]:
     """Return what the student learns from. Refuses guidance that the teacher lacks, and another teacher on a resume."""
     config = run.config
-    image = (conditions.batch(np.arange(1)) + 1) / 2 if conditions else None
+    image = to_unit(conditions.batch(np.arange(1))) if conditions else None
     label = ClassIndex(0) if teacher.class_names else None
     teacher.denoiser(1, "fp32", label, config.guidance_scale, image, config.autoguidance_scale)
     identity = {"teacher": fingerprint(teacher.unet), "conditions": conditions.digest if conditions else None}
