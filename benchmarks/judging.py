@@ -10,7 +10,7 @@ from ddpm_hf.evaluation import features, statistics
 from ddpm_hf.images import grid, to_pil
 from ddpm_hf.runtime.devices import compute_dtype
 
-features.DINO_SIDE = 112
+SIDE = 112
 GRID_PICTURES = 32
 
 
@@ -28,7 +28,7 @@ def save_grid(x, file):
 
 class Judge:
     def __init__(self, real):
-        self.network = features.dinov2("facebook/dinov2-small", DEVICE, compute_dtype("auto", DEVICE))
+        self.network = features.dinov2("facebook/dinov2-small", DEVICE, compute_dtype("auto", DEVICE), SIDE)
         self.real = self.network(real)
 
     def scores(self, x):

@@ -82,7 +82,7 @@ def test_it_travels_with_the_model_and_stock_diffusers_passes_it_by(tmp_path, hu
     assert DDPMPipeline.from_pretrained(tmp_path / "model", unet=stock.unet).guide is None
 
     stock.save_pretrained(tmp_path / "resaved")
-    assert load_pipeline(tmp_path / "resaved").guide is None and "samples without one" in caplog.text
+    assert load_pipeline(tmp_path / "resaved").guide is None and "samples without" in caplog.text
     push(tmp_path / "resaved", "me/guided", hub_overwrite=True)
     assert GUIDE not in hub.files["me/guided"]
 

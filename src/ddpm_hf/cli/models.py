@@ -43,7 +43,7 @@ def demo(options: DemoOptions) -> Report:
 
     holds_a_demo = read_marker(Path(options.output_dir)).get("command") == DemoConfig.command
     flags: dict[str, Any] = vars(options) | {"overwrite_output_dir": options.overwrite_output_dir or holds_a_demo}
-    result = ddpm_hf.train(DemoConfig(dataset_name=PICTURES, data_credit=CREDIT, model="tiny", **flags))
+    result = ddpm_hf.train(DemoConfig(dataset_name=PICTURES, data_credit=CREDIT, model="tiny", clusters=False, **flags))
     samples = sample_grid(ddpm_hf.load_pipeline(result.output_dir, device=options.device), 64, 20)
     grid_file = write_grid(samples, result.output_dir, GRID)
     data = {"output_dir": result.output_dir, "grid": grid_file, "steps": result.steps}
@@ -163,7 +163,7 @@ def tune(options: TuneOptions, model: str) -> Report:
     with ModelFolder(options.output_dir) as folder:
         location = resolve_model(model)
         pipeline = load_resolved(location, None, start_processes(options).device, options.allow_pickle)
-        written = model_files(pipeline.is_latent, pipeline.guide is not None)
+        written = model_files(pipeline.is_latent, pipeline.guide is not None, pipeline.clusters is not None)
         is_same_model = folder.check_takes_copy_of(Path(location), written, options.overwrite_output_dir)
         origin = Origin.of(location)
         paths = list(condition_files(options.condition_image).values()) if options.condition_image else []

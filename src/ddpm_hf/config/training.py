@@ -10,6 +10,7 @@ from typing import ClassVar
 from ..errors import InputError, flag
 from .data import DataConfig
 from .options import HubOptions, ModelOptions, option, option_of
+from .sampling import SMALL_DINO
 
 AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 LENGTHS = ("max_train_steps", "max_train_minutes", "num_epochs")
@@ -148,6 +149,13 @@ class TrainConfig(RunConfig, DataConfig):
     label_dropout: float = option(
         0.1, "share of pictures shown without their class or condition, for guidance", resume="kept", within=(0, 1)
     )
+    clusters: bool = option(
+        None,
+        "group the pictures by pretrained features and learn each group, which improves samples (default: with "
+        "--latent, in the fast recipe)",
+        resume="fixed",
+    )
+    dinov2_model: str | None = option(None, f"the network for that: a Hub id or a folder (default: {SMALL_DINO})")
     condition_from: str | None = option(
         None,
         "make each picture's condition from the picture itself",

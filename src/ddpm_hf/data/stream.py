@@ -12,7 +12,7 @@ from ..runtime.devices import send
 from ..runtime.seeds import Purpose, addressed_seed
 from .training_set import TrainingSet
 
-# Pictures in [-1, 1] or their latents, on the device; and their labels on the host, and any paired pictures.
+# Pictures in [-1, 1] or their latents, and any paired pictures, on the device; labels and clusters on the host.
 Drawn = tuple[Tensor, Conditioning]
 
 
@@ -30,6 +30,7 @@ class PictureStream:
         self.pictures = pictures = data.pictures
         self.latents = data.latents
         self.conditions = data.conditions
+        self.clusters = data.clusters
         self.indices = data.indices
         self.seed = seed
         self.flip = flip
@@ -51,19 +52,20 @@ class PictureStream:
 
     def _fetch(self, draws: np.ndarray) -> Drawn:
         indices = self.indices[draws[:, 0].astype(int)]
-        labels = torch.from_numpy(self.pictures.labels[indices])
+        cluster = None if self.clusters is None else torch.from_numpy(self.clusters[indices])
+        given = Conditioning(torch.from_numpy(self.pictures.labels[indices]), cluster=cluster)
         is_mirrored = (draws[:, 1] < 0.5) & self.flip
         if self.latents:
-            return self._send(self.latents.batch(indices, is_mirrored)), Conditioning(labels)
+            return self._send(self.latents.batch(indices, is_mirrored)), given
         if self.resident is None:
             pixels = self._send(self.pictures.pixels(indices, draws[:, 2]))
         else:
             pixels = self.resident[self._send(torch.from_numpy(indices))]
         x0 = self._mirrored(from_pixels(pixels), is_mirrored)
         if not self.conditions:
-            return x0, Conditioning(labels)
+            return x0, given
         conditions = from_pixels(self._send(self.conditions.pixels(indices, draws[:, 2])))
-        return x0, Conditioning(labels, image=self._mirrored(conditions, is_mirrored))
+        return x0, given._replace(image=self._mirrored(conditions, is_mirrored))
 
     def _mirrored(self, x: Tensor, is_mirrored: np.ndarray) -> Tensor:
         return (

@@ -28,6 +28,7 @@ class TrainingSet:
     held_out_latents: Latents | None = None
     conditions: Pictures | None = None  # paired with `pictures`, unless they are made from them
     held_out_conditions: Pictures | None = None
+    clusters: np.ndarray | None = None  # of `pictures`, with -1 for none
 
     def held_out_samples(self, indices: np.ndarray) -> Tensor:
         return (self.held_out_latents or self.held_out).batch(indices)

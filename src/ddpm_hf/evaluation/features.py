@@ -17,7 +17,7 @@ from ..models.execution import fingerprint
 from ..runtime.devices import Splitter, autocast, exact_fp32
 from ..runtime.names import locate
 
-DINO_SIDE = 224
+DINO_SIDE = 224  # as in Stein et al. 2023
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 UNPUBLISHED = "{} is not known to be the published feature network"
@@ -45,13 +45,15 @@ class FeatureNetwork:
             return self.splitter.run(lambda part: self.encode(part).float().cpu(), pixels)
 
 
-def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwork:
-    """Load DINOv2, whose features are the class token of pictures resized to 224, as in Stein et al. 2023."""
+def dinov2(
+    name: str, device: torch.device, dtype: torch.dtype, side: int = DINO_SIDE, cache_dir: str | Path | None = None
+) -> FeatureNetwork:
+    """Load DINOv2, whose features are the class token of pictures resized to `side`."""
     from transformers import AutoModel
 
     name, is_local = locate(name, "DINOv2 model")
     try:
-        model = AutoModel.from_pretrained(name, use_safetensors=True).eval()
+        model = AutoModel.from_pretrained(name, use_safetensors=True, cache_dir=cache_dir).eval()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load {flag('dinov2_model')} {name}: {first_line(error)}") from error
     identity = f"{fingerprint(model)} {dtype}"
@@ -60,7 +62,7 @@ def dinov2(name: str, device: torch.device, dtype: torch.dtype) -> FeatureNetwor
 
     def encode(pixels: Tensor) -> Tensor:
         # In 8 bits, as Pillow does it: the features notice the rounding.
-        x = F.interpolate(pixels.cpu(), DINO_SIDE, mode="bicubic", antialias=True).to(device) / 255
+        x = F.interpolate(pixels.cpu(), side, mode="bicubic", antialias=True).to(device) / 255
         with autocast(device, dtype):
             return model((x - mean) / std).pooler_output
 

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from ..data.rows import Source
 from ..data.sources import given_data, open_source
 from ..data.training_set import TrainingSet, read_conditions
 from ..errors import InputError, flag
-from ..models.classes import every_class, no_class
+from ..models.classes import ClassIndex, every_class, no_class
 from ..models.info import PictureSet, Verdict
 from ..models.pairing import GIVEN, Pairing
 from ..models.verdict import record_verdict, uncleared_sources, verdict_of
@@ -32,13 +32,31 @@ SAMPLING_STEPS = 10
 LEAST_SAMPLES = 64
 MOST_SAMPLES = 256
 CLEAR_SHARE = 0.25  # beyond chance; so many copies need no second look
-# A small class is learnt by heart first, and is lost among the rest. So each is tried, and the likeliest again alone.
-SAMPLES_PER_CLASS = 2
-SUSPECT_CLASSES = 8
+# A small class or cluster is learnt by heart first, and is lost among the rest. So each such group is tried, and the
+# likeliest again alone.
+SAMPLES_PER_GROUP = 2
+SUSPECT_GROUPS = 8
 SAMPLES_PER_SUSPECT = 32
 # A paired model is given mosaics of so many tiles a side, and now and then a blank.
 TILES = 4
 BLANK_SHARE = 0.25
+
+
+class Group(NamedTuple):
+    """What a model is asked for, to draw from one class or cluster."""
+
+    label: ClassIndex | None
+    first_value: float | None = None  # of x_T, which chooses the cluster
+
+
+def _groups(pipeline: DDPMPipeline) -> list[Group]:
+    groups = [Group(label) for label in every_class(pipeline.unet)]
+    if no_class(pipeline.unet) is not None:
+        groups.append(Group(None))
+    if clusters := pipeline.clusters:
+        for row, first_value in zip(clusters.classes.tolist(), clusters.first_values()):
+            groups.append(Group(ClassIndex(row) if pipeline.class_names else None, first_value))
+    return groups
 
 
 class CopyCheck:
@@ -57,25 +75,26 @@ class CopyCheck:
 
     def measure(self, pipeline: DDPMPipeline, count: int = LEAST_SAMPLES) -> Verdict:
         """Judge at least `count` samples, and more where those leave a doubt."""
-        labels: list[Any] = every_class(pipeline.unet)
-        labels += [] if no_class(pipeline.unet) is None else [None]
+        groups = _groups(pipeline)
         options = SamplingOptions(num_inference_steps=min(SAMPLING_STEPS, pipeline.num_train_timesteps))
         conditions = self._new_conditions(pipeline.pairing) if pipeline.pairing else None
 
-        def draw(labels: list[Any], start: int, end: int) -> Tensor:
-            return self._ratios(pipeline, Series(pipeline, options, labels, conditions).samples(range(start, end)))
+        def draw(groups: list[Group], start: int, end: int) -> Tensor:
+            labels, first_values = [group.label for group in groups], [group.first_value for group in groups]
+            series = Series(pipeline, options, labels, conditions, first_values=first_values)
+            return self._ratios(pipeline, series.samples(range(start, end)))
 
-        ratios = draw(labels, 0, max(count, SAMPLES_PER_CLASS * len(labels)))
+        ratios = draw(groups, 0, max(count, SAMPLES_PER_GROUP * len(groups)))
         verdict = self.detector.judge(ratios)
         if 0 < verdict.share < verdict.chance + CLEAR_SHARE and len(ratios) < MOST_SAMPLES:
-            ratios = torch.cat([ratios, draw(labels, len(ratios), MOST_SAMPLES)])
+            ratios = torch.cat([ratios, draw(groups, len(ratios), MOST_SAMPLES)])
             verdict = self.detector.judge(ratios)
-        if verdict.is_copying or not labels:
+        if verdict.is_copying or not groups:
             return verdict
 
-        copies = (self.detector.is_copy(ratios).nonzero()[:, 0] % len(labels)).bincount()
-        for row in copies.argsort(descending=True, stable=True)[: min(SUSPECT_CLASSES, int(copies.count_nonzero()))]:
-            alone = self.detector.judge(draw([labels[row]], len(ratios), len(ratios) + SAMPLES_PER_SUSPECT))
+        copies = (self.detector.is_copy(ratios).nonzero()[:, 0] % len(groups)).bincount()
+        for row in copies.argsort(descending=True, stable=True)[: min(SUSPECT_GROUPS, int(copies.count_nonzero()))]:
+            alone = self.detector.judge(draw([groups[row]], len(ratios), len(ratios) + SAMPLES_PER_SUSPECT))
             if alone.share >= alone.chance + CLEAR_SHARE:
                 return replace(verdict, is_copying=True)
         return verdict
@@ -109,8 +128,8 @@ def describe_verdict(verdict: Verdict) -> str:
 def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> tuple[CopyCheck, Verdict]:
     """Check a saved model against the pictures that `config` or `dataset` gives, and record what that settles."""
     source = open_source(config, given=given_data(dataset))
-    earlier = verdict_of(pipeline.unet, pipeline.guide) or Verdict()
-    uncleared = uncleared_sources(pipeline.unet, pipeline.guide)
+    earlier = verdict_of(pipeline) or Verdict()
+    uncleared = uncleared_sources(pipeline)
     covered = _sources_in(source, config, pipeline, uncleared)
     if uncleared and not covered:
         raise InputError(
@@ -129,9 +148,7 @@ def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> t
     logger.info("%s", describe_verdict(verdict))
     if covered and not earlier.is_copying:
         checked = [*earlier.checked, *(known.digest for known in covered)]
-        record_verdict(
-            pipeline.unet, pipeline.guide, replace(verdict, step=pipeline.info.history.steps, checked=checked)
-        )
+        record_verdict(pipeline, replace(verdict, step=pipeline.info.history.steps, checked=checked))
     return check, verdict
 
 

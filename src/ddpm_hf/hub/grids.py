@@ -53,5 +53,5 @@ def is_safe_to_show(pipeline: DDPMPipeline) -> bool:
     """Tell whether samples may be published that cannot be checked against the training pictures."""
     if pipeline.pairing:  # its samples would show the pictures that they were made from
         return False
-    verdict = verdict_of(pipeline.unet, pipeline.guide)
-    return not (verdict and verdict.share) and not uncleared_sources(pipeline.unet, pipeline.guide)
+    verdict = verdict_of(pipeline)
+    return not (verdict and verdict.share) and not uncleared_sources(pipeline)

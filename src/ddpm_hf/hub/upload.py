@@ -277,7 +277,7 @@ def push_to(
         if verdict.is_copying and not repository.allows_copies:
             raise copying_error(verdict)
     if not repository.allows_copies:
-        check_publishable(pipeline.unet, pipeline.guide)
+        check_publishable(pipeline)
     with tempfile.TemporaryDirectory() as name:
         staging = Path(name)
         save_copy(pipeline, origin, staging, check)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..runtime.devices import send
 from ..runtime.names import same_spelling
-from .conditioning import Kind
+from .conditioning import Conditioning, Kind
 from .info import ModelInfo, update_info
 
 MAX_LISTED = 50
@@ -36,7 +36,7 @@ class Classes(Kind):
         """`given` has the data's labels, in which -1 means none."""
         return send(given.masked_fill(is_dropped | (given < 0), self.spare_row or 0), x0.device)
 
-    def for_sampling(self, given: Any, count: int, size: tuple[int, int]) -> Tensor:
+    def for_sampling(self, given: Any, count: int, size: tuple[int, int], told: Conditioning) -> Tensor:
         return label_rows(self.unet, given, count)
 
     def dropped(self, value: Tensor) -> Tensor | None:

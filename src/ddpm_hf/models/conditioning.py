@@ -17,6 +17,7 @@ class Conditioning(NamedTuple):
     labels: Tensor | None = None  # (B,): rows of the class embedding
     augmentation: Tensor | None = None  # (B, PARAMETERS): how a training picture was transformed
     image: Tensor | None = None  # (B, C, H, W) in [-1, 1]: the picture that the target is paired with
+    cluster: Tensor | None = None  # (B, clusters): one-hot, or zeros for none
 
     def take(self, rows: slice | Tensor) -> Self:
         """Return it for some of the pictures."""
@@ -46,8 +47,8 @@ class Kind(ABC):
         """Return the field on the device of `x0`, from what the data gives. `is_dropped` is (B,), on the host."""
 
     @abstractmethod
-    def for_sampling(self, given: Any, count: int, size: tuple[int, int]) -> Tensor:
-        """Return the field for `count` pictures of `size`, from a caller's argument."""
+    def for_sampling(self, given: Any, count: int, size: tuple[int, int], told: Conditioning) -> Tensor:
+        """Return the field for `count` pictures of `size`, from a caller's argument and the earlier kinds' fields."""
 
     @abstractmethod
     def dropped(self, value: Tensor) -> Tensor | None:
@@ -73,13 +74,21 @@ def for_sampling(
     Guidance drops the first kind that was asked for and can be dropped.
     """
     check_range("guidance_scale", guidance_scale, 0)
-    values = {kind.slot: kind.for_sampling(arguments[kind.argument], count, size) for kind in kinds}
+
+    def fill(dropping: Kind | None) -> Conditioning:
+        told = Conditioning()
+        for kind in kinds:
+            value = kind.for_sampling(arguments[kind.argument], count, size, told)
+            told = told._replace(**{kind.slot: kind.dropped(value) if kind is dropping else value})
+        return told
+
+    conditioning = fill(None)
     if guidance_scale == 1:
-        return Conditioning(**values), None
+        return conditioning, None
     for kind in kinds:
-        if arguments[kind.argument] is not None and (dropped := kind.dropped(values[kind.slot])) is not None:
-            return Conditioning(**values), Conditioning(**values | {kind.slot: dropped})
+        if arguments[kind.argument] is not None and kind.dropped(getattr(conditioning, kind.slot)) is not None:
+            return conditioning, fill(kind)
     raise InputError(
-        f"{flag('guidance_scale')} needs {' or '.join(map(flag, arguments))}, and a model that was trained with them "
-        f"and a {flag('label_dropout')} above 0"
+        f"{flag('guidance_scale')} needs {flag('class_labels')} or {flag('condition_image')}, and a model that was "
+        f"trained with them and a {flag('label_dropout')} above 0"
     )

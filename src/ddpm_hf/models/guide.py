@@ -5,13 +5,17 @@ the final one's takes some of those errors away, and unlike classifier-free guid
 """
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from diffusers import UNet2DModel
 from torch import Tensor
 
+from ..runtime.devices import send
+from .clusters import Clustered
 from .conditioning import UNCONDITIONAL, Conditioning
 from .execution import Network
 
@@ -21,18 +25,22 @@ DEFAULT_SCALE = 2.5
 class Guide:
     """The network's average as it was after `steps`, and the `scale` that samples take by default.
 
+    The guidance fades out between the two timesteps of any `fade`, and noisier ones have none.
     `unet` stays on the host and never changes, so pipelines may share a guide.
     """
 
-    def __init__(self, unet: UNet2DModel, steps: int, scale: float = DEFAULT_SCALE) -> None:
+    def __init__(
+        self, unet: UNet2DModel, steps: int, scale: float = DEFAULT_SCALE, fade: list[int] | None = None
+    ) -> None:
         self.unet = unet
         self.steps = steps
         self.scale = scale
+        self.fade = fade
         self._built: dict[tuple[torch.device, torch.dtype], Network] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         """A copy leaves the packed weights and graphs behind."""
-        return Guide, (self.unet, self.steps, self.scale)
+        return Guide, (self.unet, self.steps, self.scale, self.fade)
 
     def network(self, device: torch.device, dtype: torch.dtype) -> Network:
         if (device, dtype) not in self._built:
@@ -43,22 +51,31 @@ class Guide:
 
 @dataclass(frozen=True)
 class Autoguided:
-    """Stands in for a `Network`, at twice its cost."""
+    """Stands in for a `Network`, at up to twice its cost."""
 
-    network: Network
-    guide: Network
+    network: Network | Clustered
+    guide: Network  # it has no offsets, so samples are also led towards their cluster
     scale: float
+    fade: Sequence[int] | None = None
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.network.fingerprint} {self.guide.fingerprint} {self.scale:g}"
+        return " ".join(
+            [self.network.fingerprint, self.guide.fingerprint, f"{self.scale:g}", *map(str, self.fade or ())]
+        )
 
     def __call__(self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
         output = self.network(x, t, conditioning)
-        return apply_guidance(output, self.guide(x, t, conditioning), self.scale, x.shape[1])
+        scale: float | Tensor = self.scale
+        if self.fade:
+            scales = np.interp(torch.as_tensor(t).cpu().reshape(-1, 1, 1, 1), self.fade, [self.scale, 1])
+            if (scales == 1).all():
+                return output
+            scale = send(torch.from_numpy(scales).float(), x.device)
+        return apply_guidance(output, self.guide(x, t, conditioning), scale, x.shape[1])
 
 
-def apply_guidance(output: Tensor, weaker: Tensor, scale: float, channels: int) -> Tensor:
+def apply_guidance(output: Tensor, weaker: Tensor, scale: float | Tensor, channels: int) -> Tensor:
     """Extrapolate from `weaker` through `output`, in place. A learned variance, after `channels`, is left alone."""
     output[:, :channels] += (scale - 1) * (output - weaker)[:, :channels]
     return output

@@ -40,7 +40,7 @@ class Verdict:
     step: int | None = None
     checked: list[str | None] = field(default_factory=list)  # the digests of the sources that it compared with
     weights: str | None = None  # a hash; None in a verdict of release 0.2.0
-    guide: str | None = None
+    guide: str | None = None  # a hash of the guide and of any clusters
     is_inherited: bool = False  # by a student, from its teacher
 
 
@@ -91,6 +91,7 @@ class AutoencoderInfo:
 class GuideInfo:
     steps: int
     scale: float
+    fade: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class ModelInfo:
     pictures: Encoding | None = None
     autoencoder: AutoencoderInfo | None = None
     guide: GuideInfo | None = None
+    clusters: int | None = None  # how many
     student: StudentInfo | None = None
     training: Training | None = None
     published: Published | None = None

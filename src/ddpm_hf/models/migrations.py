@@ -36,4 +36,6 @@ def upgrade_settings(state: dict[str, Any], marker: dict[str, Any]) -> dict[str,
         settings = flags | implied | settings
     if state["format_version"] < 3:
         settings = {"autoguidance": False, "autoguidance_scale": 1.0} | settings
+    if state["format_version"] < 4:
+        settings = {"clusters": False} | settings
     return settings

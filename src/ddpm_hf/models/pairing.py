@@ -11,7 +11,7 @@ from torch import Tensor
 from ..config.options import LUMA
 from ..errors import InputError
 from ..runtime.devices import send
-from .conditioning import Kind
+from .conditioning import Conditioning, Kind
 
 GIVEN = "given"
 REDUCTIONS = {"downscale2": 2, "downscale4": 4}
@@ -33,7 +33,7 @@ class Pairing(Kind):
         image = resized(self.derive(x0) if given is None else send(given, x0.device), x0.shape[2:])
         return image.masked_fill(send(is_dropped, x0.device).view(-1, 1, 1, 1), 0)
 
-    def for_sampling(self, given: Tensor, count: int, size: tuple[int, int]) -> Tensor:
+    def for_sampling(self, given: Tensor, count: int, size: tuple[int, int], told: Conditioning) -> Tensor:
         """`given` is (B, C, H, W) in [0, 1]. One condition serves all the pictures."""
         if len(given) not in (1, count):
             raise InputError(f"got {len(given)} condition_image for {count} pictures")

@@ -21,13 +21,14 @@ from ..errors import InputError, check_range, first_line, flag
 from ..images import Encoding, Given, read_batch
 from ..models import autoencoder
 from ..models.classes import Classes, as_list, class_names
+from ..models.clusters import Clustered, Clusters
 from ..models.conditioning import Kind, for_sampling
 from ..models.execution import Network, NetworkCache, device_of, lay_out
 from ..models.guide import Autoguided, Guide
 from ..models.info import GuideInfo, ModelInfo, update_info
 from ..models.pairing import Pairing
 from ..models.verdict import check_publishable, record_verdict
-from ..runs.names import GUIDE
+from ..runs.names import CLUSTERS, GUIDE
 from ..runtime.devices import compute_dtype, map_tensors, send
 from ..runtime.progress import progress_bar
 from ..runtime.storage import follow_umask
@@ -44,12 +45,13 @@ WEIGHTS_FILES = "*/diffusion_pytorch_model*.safetensors"
 
 
 class BasePipeline(diffusers.DDPMPipeline):
-    """A network with its scheduler, and any autoencoder and guide. See `DDPMPipeline`."""
+    """A network with its scheduler, and any autoencoder, guide and clusters. See `DDPMPipeline`."""
 
     unet: UNet2DModel
     scheduler: Any
     vqvae: AutoencoderKL | None
     guide: Guide | None = None
+    clusters: Clusters | None = None
     model_cpu_offload_seq = "unet->vqvae"
     _optional_components = ["vqvae"]
 
@@ -73,7 +75,7 @@ class BasePipeline(diffusers.DDPMPipeline):
     @property
     def conditioning(self) -> list[Kind]:
         """The kinds of conditioning that its network takes."""
-        return list(filter(None, [Classes(self.unet) if self.class_names else None, self.pairing]))
+        return list(filter(None, [Classes(self.unet) if self.class_names else None, self.pairing, self.clusters]))
 
     @property
     def is_latent(self) -> bool:
@@ -185,22 +187,32 @@ class BasePipeline(diffusers.DDPMPipeline):
         guidance_scale: float = 1.0,
         condition_image: Given | None = None,
         autoguidance_scale: float = 1.0,
+        latents: Tensor | None = None,
     ) -> Denoiser:
-        """Return the network as a function of x_t and t, for `count` pictures. The other arguments are a call's."""
+        """Return the network as a function of x_t and t, for `count` pictures. The other arguments are a call's.
+
+        `latents` is x_T, and chooses each picture's cluster. Without it, the network is told of none.
+        """
         if guidance_scale != 1:
             self.check_is_diffusion("be guided, beyond the guidance that distillation baked in")
         if not self.class_names and any(label is not None for label in as_list(class_labels)):
             raise InputError("class_labels were given, but this model has no classes")
-        arguments = {"class_labels": class_labels, "condition_image": self.read_conditions(condition_image)}
+        arguments = {
+            "class_labels": class_labels,
+            "condition_image": self.read_conditions(condition_image),
+            "latents": latents,
+        }
         both = for_sampling(self.conditioning, arguments, count, self.picture_shape[1:], guidance_scale)
         conditioning, unguided = map_tensors(lambda field: send(field, self.execution_device), both)
         check_range("autoguidance_scale", autoguidance_scale, 0)
         network = self.network(precision)
+        told = Clustered(network, self.clusters) if self.clusters else network
         if autoguidance_scale == 1:
-            return Denoiser(network, conditioning, unguided, guidance_scale)
+            return Denoiser(told, conditioning, unguided, guidance_scale)
         if self.guide is None:
             raise InputError(f"{flag('autoguidance_scale')} needs a model with a guide, and this one has none")
-        guided = Autoguided(network, self.guide.network(self.execution_device, network.dtype), autoguidance_scale)
+        guide = self.guide.network(self.execution_device, network.dtype)
+        guided = Autoguided(told, guide, autoguidance_scale, self.guide.fade)
         return Denoiser(guided, conditioning, unguided, guidance_scale)
 
     def read_conditions(self, given: Given | None) -> Tensor | None:
@@ -248,9 +260,10 @@ class BasePipeline(diffusers.DDPMPipeline):
         self.maybe_free_model_hooks()
 
     def with_parts(self, **parts: Any) -> Self:
-        """Return another pipeline of the same model and guide, which shares all but these `parts`."""
+        """Return another pipeline of the same model, which shares all but these `parts`."""
         other = type(self)(**self.components | parts)
         other.guide = self.guide
+        other.clusters = self.clusters
         return other
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -272,11 +285,14 @@ class BasePipeline(diffusers.DDPMPipeline):
                 f"{pretrained_model_name_or_path} has no readable safetensors weights. If it has a pickled .bin "
                 "that you trust, convert it with from_pretrained(..., use_safetensors=False).save_pretrained(...)"
             ) from error
-        if pipe.info.guide and "unet" not in kwargs:  # a network that is passed in has no guide
-            pipe.guide = _load_guide(location, pipe.info.guide, kwargs)
+        if "unet" not in kwargs:  # a network that is passed in comes alone
+            if (info := pipe.info.guide) and (unet := _load_beside(UNet2DModel, location, GUIDE, kwargs)):
+                pipe.guide = Guide(unet, info.steps, info.scale, info.fade)
+            if pipe.info.clusters:
+                pipe.clusters = _load_beside(Clusters, location, CLUSTERS, kwargs)
         verdict = pipe.info.history.copies
         if verdict and verdict.weights is None and not any(weight.is_meta for weight in pipe.unet.parameters()):
-            record_verdict(pipe.unet, pipe.guide, verdict)  # one of release 0.2.0, which is for the weights as stored
+            record_verdict(pipe, verdict)  # one of release 0.2.0, which is for the weights as stored
         return pipe
 
     def save_pretrained(
@@ -294,14 +310,18 @@ class BasePipeline(diffusers.DDPMPipeline):
         for part in self.components.values():
             if part.config.get("_name_or_path"):
                 part.register_to_config(_name_or_path="")
-        update_info(self.unet, guide=GuideInfo(self.guide.steps, self.guide.scale) if self.guide else None)
+        guide, clusters = self.guide, self.clusters
+        update_info(self.unet, guide=guide and GuideInfo(guide.steps, guide.scale, guide.fade))
+        update_info(self.unet, clusters=clusters and clusters.config.count)
         folder = Path(save_directory).expanduser()
         # Stock uploads the whole folder, and a run's has previews and checkpoints that no check has passed.
         is_guarded = push_to_hub and bool(self.info.history.sources)
         modified = {path: path.stat().st_mtime_ns for path in folder.glob(WEIGHTS_FILES)}
         try:
-            if self.guide:
-                self.guide.unet.save_pretrained(folder / GUIDE)
+            if guide:
+                guide.unet.save_pretrained(folder / GUIDE)
+            if clusters:
+                clusters.save_pretrained(folder / CLUSTERS)
             super().save_pretrained(
                 str(folder), True, variant, max_shard_size, push_to_hub and not is_guarded, **kwargs
             )
@@ -317,7 +337,7 @@ class BasePipeline(diffusers.DDPMPipeline):
     def push_to_hub(self, repo_id: str, *args: Any, allow_copies: bool = False, **kwargs: Any) -> str:
         """Upload the model as diffusers does. One of ours needs a passed check for copies, or `allow_copies`."""
         if not allow_copies:
-            check_publishable(self.unet, self.guide)
+            check_publishable(self)
         return super().push_to_hub(repo_id, *args, **kwargs)
 
     def to_json_string(self) -> str:
@@ -332,13 +352,13 @@ class BasePipeline(diffusers.DDPMPipeline):
         return json.dumps(index, indent=2, sort_keys=True) + "\n"
 
 
-def _load_guide(location: str, info: GuideInfo, options: dict[str, Any]) -> Guide | None:
-    """Load the guide that is saved beside a model. `options` are those of `from_pretrained`."""
+def _load_beside(kind: Any, location: str, subfolder: str, options: dict[str, Any]) -> Any:
+    """Load a part that is saved beside a model's index, or return None. `options` are those of `from_pretrained`."""
     download = {name: options[name] for name in DOWNLOAD_OPTIONS if name in options}
     try:
-        unet = UNet2DModel.from_pretrained(location, subfolder=GUIDE, use_safetensors=True, **download)
+        part = kind.from_pretrained(location, subfolder=subfolder, use_safetensors=True, **download)
     except OSError as error:  # as when stock diffusers has saved or downloaded the model
-        logger.warning("The model's guide cannot be loaded, so it samples without one: %s", first_line(error))
+        logger.warning("The model's %s cannot be loaded, so it samples without: %s", subfolder, first_line(error))
         return None
-    unet.register_to_config(_name_or_path="")
-    return Guide(lay_out(unet, torch.contiguous_format), info.steps, info.scale)
+    part.register_to_config(_name_or_path="")
+    return lay_out(part, torch.contiguous_format)

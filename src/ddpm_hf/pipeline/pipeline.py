@@ -36,6 +36,8 @@ class DDPMPipeline(BasePipeline):
 
     Attributes:
         guide: An earlier state of the network, for autoguidance, or None. It is saved and loaded with the model.
+        clusters: The groups of training pictures that the model has learnt, or None; likewise. A sample's starting
+            noise chooses one.
     """
 
     _callback_tensor_inputs = ("latents", "pred_original_sample")
@@ -112,8 +114,13 @@ class DDPMPipeline(BasePipeline):
         if autoguidance_scale is None:
             autoguidance_scale = default_scale(self, name)
         noise = self.noise_source(generator, count)
-        denoiser = self.denoiser(count, precision, class_labels, guidance_scale, conditions, autoguidance_scale)
         x = self.starting_noise(count, noise) if latents is None else latents.to(self.execution_device, torch.float32)
+        # An edit would be led to a cluster that is not its picture's. Unguided samplers give stock's pictures.
+        is_new = strength == 1 and mask is None
+        has_cluster = is_new and (name == "fast" or autoguidance_scale != 1 or self.student_steps)
+        denoiser = self.denoiser(
+            count, precision, class_labels, guidance_scale, conditions, autoguidance_scale, x if has_cluster else None
+        )
         if original is not None and strength == 0:
             x = original.expand(count, -1, -1, -1)
             return self._output(self.encode(x) if output_type == "latent" else x, output_type, return_dict)
@@ -168,7 +175,7 @@ class DDPMPipeline(BasePipeline):
         x = self.starting_noise(num_images, self.noise_source(torch.Generator().manual_seed(seed), num_images))
         labels = in_turn(every_class(self.unet), range(num_images))
         conditions = in_turn(self.read_conditions(condition_image), range(num_images))
-        denoiser = self.denoiser(num_images, precision, labels, 1.0, conditions, default_scale(self))
+        denoiser = self.denoiser(num_images, precision, labels, 1.0, conditions, default_scale(self), x)
         fits = tuning.tune(denoiser, self.diffusion, x, step_counts, self.progress_options.get("disable", False))
         plans = {str(count): fit.plan.to_json() for count, fit in fits.items()}
         notes = {"fast_sampler": {"signature": self._fit_signature(denoiser), "plans": plans}} if plans else {}

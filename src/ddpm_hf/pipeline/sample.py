@@ -48,6 +48,7 @@ class Series:
     labels: Sequence[Any] = ()  # taken in turn: picture i has label i, modulo their number
     conditions: Any = None  # likewise in turn: (N, C, H, W) in [-1, 1], or a list of what the pipeline reads
     arguments: dict[str, Any] = field(default_factory=dict)  # any others of the pipeline's
+    first_values: Sequence[float | None] = ()  # likewise in turn: any that are set in x_T, to choose the cluster
 
     @property
     def steps(self) -> int:
@@ -84,6 +85,12 @@ class Series:
             generators = [addressed_generator(Purpose.CLASS_SAMPLE, options.seed, *place) for place in places]
         else:
             generators = [addressed_generator(Purpose.SAMPLE, options.seed, number) for number in numbers]
+        latents = None
+        if self.first_values:
+            latents = self.pipeline.starting_noise(len(numbers), self.pipeline.noise_source(generators, len(numbers)))
+            for x, value in zip(latents, in_turn(self.first_values, numbers)):
+                if value is not None:
+                    x[0, 0, 0] = value
         return self.pipeline(
             len(numbers),
             generators,
@@ -91,6 +98,7 @@ class Series:
             output_type,
             sampler=options.sampler,
             precision=options.precision,
+            latents=latents,
             class_labels=labels,
             guidance_scale=options.guidance_scale,
             autoguidance_scale=options.autoguidance_scale,

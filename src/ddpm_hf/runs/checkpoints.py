@@ -17,7 +17,7 @@ from .names import SPARE_PREFIX, STATE_JSON, STATE_TENSORS
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class DamagedCheckpoint(InputError):

@@ -8,9 +8,12 @@ WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 MODEL_FILES = (INDEX, UNET_CONFIG, WEIGHTS, SCHEDULER_CONFIG)
 AUTOENCODER_FILES = ("vqvae/config.json", "vqvae/diffusion_pytorch_model.safetensors")
-GUIDE = "guide"  # no part of the index, so stock diffusers neither loads nor downloads it
+# These two folders are no part of the index, so stock diffusers neither loads nor downloads them.
+GUIDE = "guide"
+CLUSTERS = "clusters"
 GUIDE_FILES = (f"{GUIDE}/config.json", f"{GUIDE}/diffusion_pytorch_model.safetensors")
-OPTIONAL_MODEL_FILES = (*AUTOENCODER_FILES, *GUIDE_FILES)
+CLUSTER_FILES = (f"{CLUSTERS}/config.json", f"{CLUSTERS}/diffusion_pytorch_model.safetensors")
+OPTIONAL_MODEL_FILES = (*AUTOENCODER_FILES, *GUIDE_FILES, *CLUSTER_FILES)
 
 README = "README.md"
 CARD_BESIDE_README = "model_card.md"
@@ -32,5 +35,5 @@ METADATA = "metadata.jsonl"
 NEAREST = "nearest.png"
 
 
-def model_files(is_latent: bool, has_guide: bool) -> tuple[str, ...]:
-    return MODEL_FILES + AUTOENCODER_FILES * is_latent + GUIDE_FILES * has_guide
+def model_files(is_latent: bool, has_guide: bool, has_clusters: bool) -> tuple[str, ...]:
+    return MODEL_FILES + AUTOENCODER_FILES * is_latent + GUIDE_FILES * has_guide + CLUSTER_FILES * has_clusters

@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     AUGMENTATION = 10
     TRAJECTORIES = 11
     MOSAICS = 12
+    CLUSTERS = 13
 
 
 def addressed_seed(purpose: Purpose, seed: int, *place: int) -> int:

@@ -37,7 +37,9 @@ def host_copy(pipeline: DDPMPipeline) -> DDPMPipeline:
     parts = {"unet": host_network(pipeline.unet), "scheduler": copy.deepcopy(pipeline.scheduler)}
     if pipeline.vqvae is not None and pipeline.vqvae.device.type != "cpu":
         parts["vqvae"] = host_network(pipeline.vqvae)
-    return pipeline.with_parts(**parts)
+    copied = pipeline.with_parts(**parts)
+    copied.clusters = pipeline.clusters and host_network(pipeline.clusters).cpu()
+    return copied
 
 
 def host_network(network: Module) -> Module:

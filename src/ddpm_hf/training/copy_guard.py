@@ -66,12 +66,8 @@ class CopyGuard:
 
     def check(self, state: TrainState) -> Verdict:
         """Return the verdict on this step's model, measuring it if it has none."""
-        unet, guide = self.pipeline.unet, self.pipeline.guide
-        if (
-            (verdict := verdict_of(unet, guide))
-            and verdict.step == state.step
-            and self.source.digest in verdict.checked
-        ):
+        verdict = verdict_of(self.pipeline)
+        if verdict and verdict.step == state.step and self.source.digest in verdict.checked:
             return verdict
         count = min(MOST_SAMPLES, max(LEAST_SAMPLES, state.images_seen // PICTURES_PER_SAMPLE))
         try:
@@ -79,7 +75,7 @@ class CopyGuard:
         except Exception as error:  # the trainer saves the run before this reaches the caller
             raise RunError(f"cannot check step {state.step} for copies: {first_line(error)}") from error
         announce(state, describe_verdict(verdict))
-        return record_verdict(unet, guide, replace(verdict, step=state.step, checked=[self.source.digest]))
+        return record_verdict(self.pipeline, replace(verdict, step=state.step, checked=[self.source.digest]))
 
     def after_step(self, state: TrainState) -> dict[str, float]:
         """Make the check that is due, if any, and return its line for the log."""
@@ -116,7 +112,7 @@ class CopyGuard:
 
     def exported(self) -> DDPMPipeline:
         """Return the newest model, or the kept one if the newest check found copies."""
-        verdict = verdict_of(self.pipeline.unet, self.pipeline.guide)
+        verdict = verdict_of(self.pipeline)
         is_copying = verdict.is_copying if verdict else self.streak > 0
         if self.kept is None or not is_copying or self.config.allow_copies:
             return self.pipeline
@@ -134,6 +130,8 @@ class CopyGuard:
         if self.kept:
             tensors |= {f"kept/{name}": value for name, value in self.kept.unet.state_dict().items()}
             tensors |= {f"guide/{name}": value for name, value in guide_tensors(self.kept.guide).items()}
+            if self.kept.clusters:
+                tensors["offsets"] = self.kept.clusters.offsets.detach()
         return tensors
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
@@ -142,6 +140,8 @@ class CopyGuard:
             self.kept = host_copy(self.pipeline)
             self.kept.unet.load_state_dict(tensors_under("kept/", tensors))
             self.kept.guide = restored_guide(self.kept, tensors_under("guide/", tensors))
+            if self.kept.clusters:
+                self.kept.clusters.offsets.data = tensors["offsets"].clone()
 
     @property
     def _gives_up(self) -> bool:

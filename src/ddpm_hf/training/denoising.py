@@ -23,6 +23,7 @@ from ..hub.grids import PREVIEW_STEPS, SampleGrid
 from ..images import grid, to_pil, to_unit
 from ..models import augmentation
 from ..models.classes import ClassIndex, spare_row
+from ..models.clusters import CLUSTER_DROPOUT
 from ..models.conditioning import Conditioning, for_training
 from ..models.info import update_training
 from ..models.pairing import Pairing, resized
@@ -35,6 +36,7 @@ from ..runtime.seeds import Purpose, addressed_generator
 from ..samplers import tuning
 from ..scheduler import DDPMScheduler
 from .callbacks import TrainState, tensors_under
+from .clustering import STATE_KEY
 from .copy_guard import CopyGuard
 from .guides import GuideKeeper
 from .resuming import describe_data
@@ -81,6 +83,7 @@ class ReferenceBatch(NamedTuple):
     x0: Tensor
     labels: Tensor | None
     no_class: int | None
+    cluster: Tensor | None
 
     def eligible(self, conditioning: Conditioning) -> Tensor:
         """Return (B or 1, references): those that fit what the network is told of each picture."""
@@ -88,6 +91,9 @@ class ReferenceBatch(NamedTuple):
         if conditioning.labels is not None and self.labels is not None and self.no_class is not None:
             labels = conditioning.labels[:, None]
             eligible = (labels == self.labels) | (labels == self.no_class)
+        if conditioning.cluster is not None and self.cluster is not None:
+            is_shared = conditioning.cluster @ self.cluster.T > 0
+            eligible = eligible & (is_shared | ~conditioning.cluster.any(1, keepdim=True))
         if conditioning.augmentation is not None:  # references are not augmented
             eligible = eligible & ~conditioning.augmentation.any(1, keepdim=True)
         return eligible
@@ -137,6 +143,9 @@ class DenoisingTask(Task):
             name: torch.rand(size, config.passes, generator=generator)[:, slot] < config.label_dropout
             for name in ("labels", "image")
         }
+        is_dropped["cluster"] = torch.rand(size, config.passes, generator=generator)[:, slot] < CLUSTER_DROPOUT
+        if config.class_conditional:  # a cluster would give its class away
+            is_dropped["cluster"] |= is_dropped["labels"]
         x0, given = self.stream.batch(images_seen + slot * size, size)
         if config.augment:
             generator = addressed_generator(Purpose.AUGMENTATION, config.seed, step, slot)
@@ -190,7 +199,8 @@ class DenoisingTask(Task):
 
     def state_dict(self) -> dict[str, Tensor]:
         parts: list[Any] = [self.guard, self.guide_keeper]
-        return {part.key + name: value for part in parts if part for name, value in part.state_dict().items()}
+        tensors = {part.key + name: value for part in parts if part for name, value in part.state_dict().items()}
+        return tensors if self.data.clusters is None else tensors | {STATE_KEY: torch.from_numpy(self.data.clusters)}
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
         for part in (self.guard, self.guide_keeper):
@@ -221,7 +231,7 @@ class DenoisingTask(Task):
 
     def card_grid(self, preview: Image.Image | None) -> Image.Image | None:
         pipeline, samples = self.exported(), self._grid
-        if pipeline.pairing or uncleared_sources(pipeline.unet, pipeline.guide):
+        if pipeline.pairing or uncleared_sources(pipeline):
             return None
         if preview is None or samples is None or pipeline is not self.pipeline:
             samples = SampleGrid(pipeline, self.config.eval_batch_size, self.config.ddpm_num_inference_steps)
@@ -246,8 +256,8 @@ class DenoisingTask(Task):
             values = CPU_REFERENCE_VALUES if self.device.type == "cpu" else DEVICE_REFERENCE_VALUES
             count = max(1, min(MAX_REFERENCES, values // math.prod(self.pipeline.sample_shape)))
             x0, given = self.stream.references(number, count)
-            labels = for_training(self.kinds, x0, given).labels
-            self._references = number, ReferenceBatch(x0, labels, spare_row(self.pipeline.unet))
+            told = for_training(self.kinds, x0, given)
+            self._references = number, ReferenceBatch(x0, told.labels, spare_row(self.pipeline.unet), told.cluster)
         return self._references[1]
 
     def _objective_for(self, t: Tensor) -> Objective:

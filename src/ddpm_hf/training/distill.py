@@ -104,7 +104,7 @@ def _record_origin(
     config: DistillConfig, student: DDPMPipeline, teacher: DDPMPipeline, origin: Origin, identity: dict[str, Any]
 ) -> None:
     """Start the student's history, with its teacher's licence, credit and verdict on copies."""
-    taught, verdict = teacher.info.history, verdict_of(teacher.unet, teacher.guide)
+    taught, verdict = teacher.info.history, verdict_of(teacher)
     training = Training(
         run=run_id(identity, config.seed, config.optimizer, config.learning_rate),
         recipe="distillation",
@@ -112,12 +112,12 @@ def _record_origin(
         dataset_id=taught.dataset_id,
         pictures=taught.pictures,
         credit=taught.credit,
-        sources=taught.sources if verdict else uncleared_sources(teacher.unet, teacher.guide),
+        sources=taught.sources if verdict else uncleared_sources(teacher),
         **origin.metadata_for_derived_model(taught),
     )
     update_info(student.unet, training=training, student=StudentInfo(config.num_inference_steps, config.guidance_scale))
     if verdict:
-        record_verdict(student.unet, None, replace(verdict, is_inherited=True))
+        record_verdict(student, replace(verdict, is_inherited=True))
 
 
 def _announce(config: DistillConfig, student: DDPMPipeline, levels: list[int]) -> None:

@@ -15,6 +15,7 @@ from ..diffusion.process import per_picture
 from ..hub.grids import is_safe_to_show
 from ..images import grid, to_pil
 from ..models.classes import ClassIndex, every_class, no_class
+from ..models.clusters import CLUSTER_DROPOUT
 from ..models.conditioning import Conditioning
 from ..models.execution import TrainableUNet
 from ..models.verdict import record_verdict
@@ -102,7 +103,7 @@ class DistillationTask(Task):
     def record_progress(self, state: TrainState) -> None:
         super().record_progress(state)
         if verdict := self.pipeline.info.history.copies:  # the teacher's, which follows the student's weights
-            record_verdict(self.pipeline.unet, None, verdict)
+            record_verdict(self.pipeline, verdict)
 
     def preview(self) -> Image.Image:
         if self.conditions is None:
@@ -128,9 +129,12 @@ class DistillationTask(Task):
         if self.conditions is not None:
             images = (self._conditions_at(torch.randint(len(self.conditions), (count,), generator=generator)) + 1) / 2
         labels = self._labels(count, generator)
-        self._denoiser = denoiser = teacher.denoiser(
-            count, config.precision, labels, config.guidance_scale, images, config.autoguidance_scale
+        denoiser = teacher.denoiser(
+            count, config.precision, labels, config.guidance_scale, images, config.autoguidance_scale, noise
         )
+        if (cluster := denoiser.conditioning.cluster) is not None:  # a bare call in stock diffusers tells it none
+            cluster *= send(torch.rand(count, 1, generator=generator) >= CLUSTER_DROPOUT, self.device)
+        self._denoiser = denoiser
         sampler = fast(teacher.diffusion, solver_plan(teacher.diffusion, self.teacher_timesteps))
         landings = [*self.teacher_timesteps[1:], -1]
         wanted = {*self.levels[1:], -1}
@@ -171,6 +175,8 @@ class Matching:
     def __init__(self, teacher: DDPMPipeline, diffusion: Diffusion, dtype: torch.dtype) -> None:
         self.critic = TrainableUNet(copy.deepcopy(teacher.unet).train(), dtype)
         self.critic.set_dropout(0.0)
+        if teacher.clusters:
+            self.critic.learn_clusters(teacher.clusters.offsets)
         self.diffusion = diffusion
         self.teacher_diffusion = teacher.diffusion
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from diffusers import UNet2DModel
 from torch import Tensor, nn
 
 from ..config.training import RunConfig
@@ -22,15 +21,15 @@ FP16_GROWTH = 2 ** (1 / 2000)
 class Updater:
     """Clips, steps and averages. A step whose gradient is not finite changes no weight and no statistic.
 
-    It trains all of `network`, and averages the part under `network.unet` into `ema`.
+    It trains all of `network`, and keeps the moving average of those parameters that are named in `ema`.
     """
 
-    def __init__(self, network: nn.Module, ema: UNet2DModel, config: RunConfig) -> None:
-        device = ema.device
+    def __init__(self, network: nn.Module, ema: dict[str, Tensor], config: RunConfig) -> None:
+        device = next(network.parameters()).device
         trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
         self.named = {name.removeprefix("unet."): parameter for name, parameter in trained.items()}
         self.parameters = list(self.named.values())
-        averages = {name: average for name, average in ema.named_parameters() if name in self.named}
+        averages = {name: average for name, average in ema.items() if name in self.named}
         self.averages = list(averages.values())
         self.averaged = [self.named[name] for name in averages]
         self.max_norm = config.max_grad_norm or float("inf")

@@ -74,6 +74,7 @@ def _paper(config: TrainConfig, situation: Situation) -> Recipe:
         "random_flip": True,
         "augment": False,
         "autoguidance": False,
+        "clusters": False,
         "loss": _plain_loss(situation),
         "max_train_steps": steps,
     }
@@ -97,6 +98,7 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         "random_flip": False,
         "augment": not config.allow_copies,
         "autoguidance": not situation.fine_tunes,
+        "clusters": situation.is_latent,
         "loss": "balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
         "max_train_steps": min(steps, steps_for_the_data),
         "ema_exponent": FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,

@@ -33,7 +33,7 @@ class Stepper:
         self.accelerator = run.accelerator
         self.processes = run.processes
         self.config = config = task.config
-        self.updater = Updater(task.network, task.pipeline.unet, config)
+        self.updater = Updater(task.network, task.averages, config)
         self.rates = RateSchedule(config.learning_rate, config.lr_scheduler, config.lr_warmup_steps)
         self.decays = EmaSchedule(
             config.ema_max_decay * config.use_ema,

@@ -5,6 +5,8 @@ blocks. All of a block have one noise level and one row of a learned time embedd
 the identity: 1,000 steps give the same picture as K.
 """
 
+import copy
+
 import numpy as np
 import torch
 from diffusers import DDIMScheduler, UNet2DModel
@@ -83,4 +85,6 @@ def new_student(teacher: DDPMPipeline, levels: list[int]) -> DDPMPipeline:
         weights[name] = weights[name][:channels]
     unet.load_state_dict(weights)
     update_info(unet, published=None)
-    return DDPMPipeline(**teacher.components | {"unet": unet, "scheduler": scheduler})
+    student = DDPMPipeline(**teacher.components | {"unet": unet, "scheduler": scheduler})
+    student.clusters = copy.deepcopy(teacher.clusters)
+    return student

@@ -49,6 +49,10 @@ class Task(ABC):
         self.pipeline = pipeline.to(self.device)
         self.network = TrainableUNet(copy.deepcopy(pipeline.unet).train(), self.dtype, run.config.compile)
         lay_out(pipeline.unet, self.network.layout).eval()
+        self.averages: dict[str, Tensor] = dict(pipeline.unet.named_parameters())  # of `network`'s, by name
+        if pipeline.clusters:
+            self.averages["cluster_offsets"] = pipeline.clusters.to(self.device).offsets
+            self.network.learn_clusters(pipeline.clusters.offsets)
         pipeline.set_progress_bar_config(disable=True)
 
     @abstractmethod

@@ -25,6 +25,7 @@ from ..pipeline.pipeline import DDPMPipeline
 from ..unet import check_size
 from . import latents
 from .callbacks import TrainCallback
+from .clustering import with_clusters
 from .denoising import DenoisingTask, Loss
 from .initial_model import StartingPoint, keep_frozen, new_model
 from .recipes import Situation, default_recipe
@@ -80,6 +81,8 @@ def train(
         if run.has_steps_left:
             _record_settings(run, pipeline, data, start)
             _announce(run, pipeline, data)
+        if run.config.clusters:
+            data = with_clusters(data, pipeline, run, is_asked=bool(config.clusters))
         if pipeline.is_latent:
             data = latents.with_latents(data, pipeline, start.pipeline is None, run.config, run.processes.device)
         task = DenoisingTask(pipeline, run, data, loss)
@@ -141,7 +144,7 @@ def _apply_recipe(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingS
 
 def _record_origin(config: TrainConfig, pipeline: DDPMPipeline, data: TrainingSet, base: UNet2DModel | None) -> None:
     """Start a new run's history with its id, and with what it owes to the network `base` that it starts from."""
-    recipe = {name: getattr(config, name) for name in RUN_ID_FLAGS}
+    recipe = {name: getattr(config, name) for name in RUN_ID_FLAGS} | ({"clusters": True} if config.clusters else {})
     run = run_id(data.pictures.digest, fingerprint(pipeline.unet), pipeline.class_names, config.seed, recipe)
     owed = {}
     if config.pretrained_model_name_or_path:
@@ -149,7 +152,7 @@ def _record_origin(config: TrainConfig, pipeline: DDPMPipeline, data: TrainingSe
         owed = origin.metadata_for_derived_model(pipeline.info.history)
     elif pipeline.is_latent:
         latents.credit_autoencoder(config, pipeline)
-    sources = [] if base is None else uncleared_sources(base, None, any_guide=True)
+    sources = [] if base is None else uncleared_sources(base)
     update_info(pipeline.unet, training=Training(run=run, sources=sources, **owed))
 
 

@@ -338,9 +338,10 @@ class Trainer:
     def _claim(self) -> None:
         folder, repository, task, step = self.folder, self.run.repository, self.task, self.state.step
         has_guide = task.further_networks[0] > 0
-        folder.check_room(model_files(task.pipeline.is_latent, has_guide), step, self.config.max_train_steps)
+        files = model_files(task.pipeline.is_latent, has_guide, task.pipeline.clusters is not None)
+        folder.check_room(files, step, self.config.max_train_steps)
         if repository and not repository.allows_copies:
-            for source in uncleared_sources(task.pipeline.unet, task.pipeline.guide):
+            for source in uncleared_sources(task.pipeline):
                 if task.source is None or source.digest != task.source.digest:  # this run's checks will not clear it
                     raise unchecked_error(source)
         if repository:

@@ -45,27 +45,29 @@ class Network:
         return fingerprint(self.unet)
 
     @torch.no_grad()
-    def __call__(self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
-        """x: (B, C, H, W); t: one timestep, or (B,). The output is in float32."""
+    def __call__(
+        self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL, offset: Tensor | None = None
+    ) -> Tensor:
+        """x: (B, C, H, W); t: one timestep, or (B,); `offset` is added to its embedding. The output is in float32."""
         x = conditioning.beside(x)
         t = send(torch.as_tensor(t).reshape(-1), x.device)
         with exact_fp32(self.dtype, x.device):
             if not self.rewritten:
-                return self._splitter.run(self._stock, x, t.expand(len(x)), conditioning)
+                return self._splitter.run(self._stock, x, t.expand(len(x)), conditioning, offset)
             with torch.autocast(x.device.type, enabled=False):
-                return (self._in_pieces if x.is_cpu else self._graphed)(x, t, conditioning.labels)
+                return (self._in_pieces if x.is_cpu else self._graphed)(x, t, conditioning.labels, offset)
 
-    def _in_pieces(self, x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
+    def _in_pieces(self, x: Tensor, t: Tensor, labels: Tensor | None, offset: Tensor | None) -> Tensor:
         count, _, height, width = x.shape
         count = max(1, min(count, PIECE_VALUES // (height * width * self.unet.conv_in.out_channels)))
         size = (count, height, width) if runs_packed(self.dtype, x.device) else None
         with torch.inference_mode():
             rewritten = self._build(Mode(self.dtype, size=size))
-            embedding = rewritten.embed(t, labels).expand(len(x), -1)
+            embedding = rewritten.embed(t, labels, offset).expand(len(x), -1)
             pieces = [rewritten(*piece) for piece in zip(x.split(count), embedding.split(count))]
         return torch.cat(pieces)  # outside inference mode, so that callers get an ordinary tensor
 
-    def _graphed(self, x: Tensor, t: Tensor, labels: Tensor | None) -> Tensor:
+    def _graphed(self, x: Tensor, t: Tensor, labels: Tensor | None, offset: Tensor | None) -> Tensor:
         # Not in inference mode: a capture there would make the generator's state unusable for training's graphs.
         rewritten = self._build(Mode(self.dtype, fused=runs_fused(x.device)))
 
@@ -74,7 +76,7 @@ class Network:
             self._graphs = dict([*self._graphs.items(), (x.shape, graph)][-GRAPHS_KEPT:])
             return graph.run(rewritten, x, embedding)
 
-        return self._splitter.run(replay, x, rewritten.embed(t, labels).expand(len(x), -1))
+        return self._splitter.run(replay, x, rewritten.embed(t, labels, offset).expand(len(x), -1))
 
     def _build(self, mode: Mode) -> RewrittenUNet:
         if self._built is None or self._built[0] != mode:
@@ -82,11 +84,16 @@ class Network:
             self._built = mode, RewrittenUNet(self.unet, mode)
         return self._built[1]
 
-    def _stock(self, x: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
+    def _stock(self, x: Tensor, t: Tensor, conditioning: Conditioning, offset: Tensor | None) -> Tensor:
+        def add_offset(module: nn.Module, inputs: object, embedding: Tensor) -> Tensor:
+            return embedding if offset is None else embedding + offset.to(embedding)
+
         was_training = self.unet.training
+        hook = self.unet.time_embedding.register_forward_hook(add_offset)  # stock's forward takes no such argument
         try:
             return stock_forward(self.unet.eval(), self.dtype, x, t, conditioning)
         finally:
+            hook.remove()
             self.unet.train(was_training)
 
 

@@ -14,9 +14,11 @@ from .support import runs_fused, runs_rewritten, stock_forward
 
 
 def lay_out(unet: UNet2DModel, memory_format: torch.memory_format) -> UNet2DModel:
-    """Give every parameter memory of its own, in place. Loaded ones are mapped from a file, and unaligned."""
+    """Give every tensor memory of its own, in place. Loaded ones are mapped from a file, and unaligned."""
     for parameter in unet.parameters():
         parameter.data = parameter.data.clone(memory_format=memory_format if parameter.ndim == 4 else None)
+    for buffer in unet.buffers():
+        buffer.data = buffer.data.clone()
     return unet
 
 
@@ -37,14 +39,19 @@ class TrainableUNet(nn.Module):
         self.unet = lay_out(unet, self.layout)
         self.dropout = unet.config.dropout
         self.augmentation: Tensor | None = None
+        self.cluster_offsets: Tensor | None = None
         self._offset: Tensor | None = None
+        if not self.rewritten:
+            self.unet.time_embedding.register_forward_hook(self._add_offset)
 
     def learn_augmentation(self) -> None:
         """Add the layer that tells the network how a picture was augmented. It starts at zero, and is not exported."""
         width = self.unet.time_embedding.linear_2.out_features
         self.augmentation = nn.Parameter(torch.zeros(width, PARAMETERS, device=self.unet.device))
-        if not self.rewritten:
-            self.unet.time_embedding.register_forward_hook(self._add_offset)
+
+    def learn_clusters(self, offsets: Tensor) -> None:
+        """Add a copy of the clusters' offsets, to be trained."""
+        self.cluster_offsets = nn.Parameter(offsets.detach().to(self.unet.device, copy=True))
 
     def set_dropout(self, rate: float) -> None:
         """Set the residual blocks' dropout, for training only; the config keeps its own."""
@@ -63,6 +70,8 @@ class TrainableUNet(nn.Module):
             offset = None
             if self.augmentation is not None and conditioning.augmentation is not None:
                 offset = F.linear(conditioning.augmentation, self.augmentation)
+            if self.cluster_offsets is not None and conditioning.cluster is not None:
+                offset = conditioning.cluster @ self.cluster_offsets + (0 if offset is None else offset)
             if not self.rewritten:
                 return self._stock(x, t, conditioning, offset)
             mode = Mode(self.dtype, dropout=self.training, training=True, fused=self.fused)
@@ -77,5 +86,5 @@ class TrainableUNet(nn.Module):
             self._offset = None
 
     def _add_offset(self, module: nn.Module, inputs: object, embedding: Tensor) -> Tensor:
-        """Add the augmentation to stock's time embedding. This is a hook, since its forward takes no such argument."""
+        """Add the offset to stock's time embedding. This is a hook, since its forward takes no such argument."""
         return embedding if self._offset is None else embedding + self._offset
