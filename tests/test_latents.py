@@ -11,7 +11,8 @@ from support import assert_identical, cli, quick_config, refusal, seeded, whole_
 
 from ddpm_hf import InputError, load_pipeline, push, train
 from ddpm_hf.data import latents
-from ddpm_hf.models import autoencoder
+from ddpm_hf.models import augmentation, autoencoder
+from ddpm_hf.training.denoising import DenoisingTask
 
 
 @pytest.fixture(scope="module")
@@ -66,21 +67,56 @@ def test_encoding_goes_on_where_it_stopped(photos, tmp_path, monkeypatch):
 
     def encode(x):
         counts.append(len(x))
-        if len(counts) == 4:
+        if len(counts) == 2:
             raise KeyboardInterrupt
         return x[:, :2, ::2, :2]
 
     with pytest.raises(KeyboardInterrupt):
-        latents.encode_once(pictures, encode, "slices", (2, 8, 2), True, tmp_path)
-    cached = latents.encode_once(pictures, encode, "slices", (2, 8, 2), True, tmp_path)
-    assert counts == [5, 5, 5, 5, 5, 5, 2, 2]
+        latents.Latents(pictures, encode, "slices", (2, 8, 2), tmp_path)
+    cached = latents.Latents(pictures, encode, "slices", (2, 8, 2), tmp_path)
+    for views in (1.5, 1.6, 2, 1):
+        cached.grow(views)
+    assert counts == [5, 5, 5, 2, 5, 5, 2]
     indices = np.array([11, 0, 6])
     expected = torch.where(
         torch.tensor([True, False, True]).view(3, 1, 1, 1), (x := pictures.batch(indices)).flip(3), x
     )
-    torch.testing.assert_close(
-        cached.batch(indices, np.array([True, False, True])), encode(expected), atol=1e-3, rtol=0
-    )
+    torch.testing.assert_close(cached.batch(indices, np.array([1, 0, 1])), encode(expected), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("view", range(2, 8))
+def test_a_cropped_view_shows_only_what_is_in_the_picture(view):
+    ramp = torch.linspace(-1, 1, 64)
+    x = torch.stack(torch.meshgrid(ramp, ramp, indexing="xy")).expand(50, -1, -1, -1)
+    cropped = augmentation.augment(x, augmentation.view_parameters(view, 50))
+    across, down = cropped[:, 0].diff(dim=2) * (-1) ** view, cropped[:, 1].diff(dim=1)
+    for slopes in (across[:, :, 1:-1], down[:, 1:-1]):  # a reflected edge would turn them round
+        assert 0.74 < slopes.min() * 63 / 2 < slopes.max() * 63 / 2 < 0.96
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_views_are_added_as_a_run_goes_and_the_network_is_told_of_them(
+    flips, photos, small_autoencoder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(augmentation, "FIRST_VIEW_EPOCHS", 0.25)
+    monkeypatch.setattr(latents, "PIXELS_AT_ONCE", 3 * 256)
+    told, loss = [], DenoisingTask.loss
+
+    def watched(self, network, batch):
+        told.append(batch.rows.conditioning.augmentation)
+        readers = self.data.latents.views()[: 1 + flips]
+        plain = torch.cat([read(self.data.indices) for read in readers]).flatten(1)
+        for x, expected in ((batch.rows.x0, ~told[-1].any(1)), (batch.shared.x0, True)):
+            assert ((x.flatten(1)[:, None] == plain).all(2).any(1) == expected).all()
+        return loss(self, network, batch)
+
+    monkeypatch.setattr(DenoisingTask, "loss", watched)
+    options = {"autoencoder": small_autoencoder, "random_flip": flips, "max_train_steps": 8, "checkpointing_steps": 4}
+    train(quick_config(photos, tmp_path / "whole", cache_dir=tmp_path / "one", **options))
+    assert not told[0].any() and torch.cat(told)[:, 2].any() and torch.cat(told)[:, 0].any() != flips
+    resume = {"resume_from_checkpoint": tmp_path / "whole/checkpoint-4", "cache_dir": tmp_path / "other"}
+    train(quick_config(photos, tmp_path / "resumed", **resume, **options))
+    assert_identical(whole_state(tmp_path / "resumed", 8), whole_state(tmp_path / "whole", 8))
 
 
 def test_every_job_works_on_pictures(latent_run, photos, small_dino, tmp_path, capsys):

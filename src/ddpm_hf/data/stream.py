@@ -12,7 +12,7 @@ from ..runtime.devices import send
 from ..runtime.seeds import Purpose, addressed_seed
 from .training_set import TrainingSet
 
-# Pictures in [-1, 1] or their latents, and any paired pictures, on the device; labels and clusters on the host.
+# Pictures in [-1, 1] or their latents, on the device. Labels and clusters are on the host.
 Drawn = tuple[Tensor, Conditioning]
 
 
@@ -43,20 +43,28 @@ class PictureStream:
     def batch(self, position: int, size: int) -> Drawn:
         count = len(self.indices)
         draws = np.stack([_epoch(self.seed, at // count, count)[at % count] for at in range(position, position + size)])
-        return self._fetch(draws)
+        return self._fetch(draws, is_augmented=True)
 
     def references(self, number: int, size: int) -> Drawn:
         """Draw a reference batch: independent pictures, with replacement, outside the order."""
         random = np.random.default_rng(addressed_seed(Purpose.REFERENCES, self.seed, number))
-        return self._fetch(np.column_stack([random.integers(len(self.indices), size=size), random.random((size, 2))]))
+        return self._fetch(
+            np.column_stack([random.integers(len(self.indices), size=size), random.random((size, 2))]),
+            is_augmented=False,
+        )
 
-    def _fetch(self, draws: np.ndarray) -> Drawn:
+    def _fetch(self, draws: np.ndarray, is_augmented: bool) -> Drawn:
         indices = self.indices[draws[:, 0].astype(int)]
         cluster = None if self.clusters is None else torch.from_numpy(self.clusters[indices])
         given = Conditioning(torch.from_numpy(self.pictures.labels[indices]), cluster=cluster)
-        is_mirrored = (draws[:, 1] < 0.5) & self.flip
         if self.latents:
-            return self._send(self.latents.batch(indices, is_mirrored)), given
+            views = self.latents.choose_views(indices, draws[:, 1], None if is_augmented else 1 + self.flip)
+            if is_augmented:
+                parameters = torch.stack([self.latents.parameters[view][index] for index, view in zip(indices, views)])
+                parameters[:, 0] *= not self.flip  # with flips, a mirror image counts as a picture like any other
+                given = given._replace(augmentation=self._send(parameters))
+            return self._send(self.latents.batch(indices, views)), given
+        is_mirrored = (draws[:, 1] < 0.5) & self.flip
         if self.resident is None:
             pixels = self._send(self.pictures.pixels(indices, draws[:, 2]))
         else:

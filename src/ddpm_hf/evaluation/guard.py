@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,10 +63,14 @@ class CopyCheck:
 
     def __init__(self, data: TrainingSet) -> None:
         self.data = data
+        self._detector: CopyDetector | None = None
 
-    @cached_property
+    @property
     def detector(self) -> CopyDetector:
-        return CopyDetector((self.data.latents or self.data.pictures).views(), self.data.indices)
+        views = (self.data.latents or self.data.pictures).views()
+        if self._detector is None or len(self._detector.views) != len(views):  # a latent run adds mirror images
+            self._detector = CopyDetector(views, self.data.indices)
+        return self._detector
 
     def is_copy(self, pipeline: DDPMPipeline, samples: Tensor) -> Tensor:
         """(B,) for samples that have not been decoded."""

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.devices import send
+from ..runtime.seeds import Purpose, addressed_generator
 
 # Mirror, flip, log2 of the zoom, cos - 1 and sin of the rotation, two shifts, brightness, cos - 1 and sin of the hue.
 PARAMETERS = 10
@@ -26,6 +27,12 @@ MAX_CHANCE = 0.6
 DROPOUT_PER_DOUBLING = 0.0125
 MAX_DROPOUT = 0.1
 
+# Latents do not warp as their pictures do, so a latent run encodes more views of each picture as it goes. Their
+# number grows with the root of how often a picture has been seen, so that encoding takes a falling share of the time.
+FIRST_VIEW_EPOCHS = 24
+MAX_VIEWS = 8
+CROP_SIDES = (0.75, 0.95)  # as shares of the picture's
+
 
 def _doublings(epochs: float) -> float:
     return math.log2(max(1.0, epochs / FIRST_EPOCH))
@@ -37,6 +44,22 @@ def chance_after(epochs: float) -> float:
 
 def dropout_after(epochs: float) -> float:
     return min(MAX_DROPOUT, DROPOUT_PER_DOUBLING * math.floor(_doublings(epochs)))
+
+
+def views_after(epochs: float) -> float:
+    return min(MAX_VIEWS, math.sqrt(epochs / FIRST_VIEW_EPOCHS))
+
+
+def view_parameters(view: int, count: int) -> Tensor:
+    """(count, PARAMETERS), the same in every run. Odd views are mirrored, and those after the first two are cropped."""
+    parameters = torch.zeros(count, PARAMETERS)
+    parameters[:, 0] = view % 2
+    if view > 1:
+        draws = torch.rand(count, 3, generator=addressed_generator(Purpose.VIEWS, 0, view))
+        side = CROP_SIDES[0] + draws[:, :1] * (CROP_SIDES[1] - CROP_SIDES[0])
+        parameters[:, 2:3] = side.log2() / ZOOM_SPREAD
+        parameters[:, 5:7] = (draws[:, 1:] - 0.5) * (1 - side) / SHIFT_SPREAD
+    return parameters
 
 
 def draw_parameters(count: int, chance: float, generator: torch.Generator) -> Tensor:
@@ -59,14 +82,14 @@ def draw_parameters(count: int, chance: float, generator: torch.Generator) -> Te
     return torch.stack([column.float() for column in columns], dim=1)
 
 
-def augment(x: Tensor, parameters: Tensor) -> Tensor:
+def augment(x: Tensor, parameters: Tensor, interpolation: str = "bilinear") -> Tensor:
     """x: (B, C, H, W) on any device. A picture whose `parameters` are zero comes back exactly."""
     is_changed = parameters.any(1)
     if not is_changed.any():
         return x
     warps = send(_warps(parameters, *x.shape[2:]), x.device)
     places = F.affine_grid(warps, list(x.shape), align_corners=False)
-    moved = F.grid_sample(x, places, padding_mode="reflection", align_corners=False)
+    moved = F.grid_sample(x, places, interpolation, padding_mode="reflection", align_corners=False)
     colours, rest = moved[:, :3], moved[:, 3:]
     if colours.shape[1] == 3:
         colours = torch.einsum("bij,bjhw->bihw", send(_hue_turns(parameters), x.device), colours)

@@ -22,6 +22,7 @@ class Purpose(IntEnum):
     TRAJECTORIES = 11
     MOSAICS = 12
     CLUSTERS = 13
+    VIEWS = 14
 
 
 def addressed_seed(purpose: Purpose, seed: int, *place: int) -> int:

@@ -39,6 +39,7 @@ from .callbacks import TrainState, tensors_under
 from .clustering import STATE_KEY
 from .copy_guard import CopyGuard
 from .guides import GuideKeeper
+from .latents import views_in_use
 from .resuming import describe_data
 from .run import Run
 from .task import Batch, NetworkCall, Task
@@ -146,15 +147,17 @@ class DenoisingTask(Task):
         is_dropped["cluster"] = torch.rand(size, config.passes, generator=generator)[:, slot] < CLUSTER_DROPOUT
         if config.class_conditional:  # a cluster would give its class away
             is_dropped["cluster"] |= is_dropped["labels"]
+        if self.data.latents:
+            self.data.latents.grow(views_in_use(config, epochs))
         x0, given = self.stream.batch(images_seen + slot * size, size)
-        if config.augment:
+        if config.augment and not self.data.latents:
             generator = addressed_generator(Purpose.AUGMENTATION, config.seed, step, slot)
             parameters = augmentation.draw_parameters(size, augmentation.chance_after(epochs), generator)
             x0 = augmentation.augment(x0, parameters)
             image = None if given.image is None else augmentation.augment(given.image, parameters)
             given = given._replace(image=image, augmentation=send(parameters, self.device))
-            if config.has_default_dropout:
-                self.network.set_dropout(max(self.pipeline.unet.config.dropout, augmentation.dropout_after(epochs)))
+        if config.augment and config.has_default_dropout:
+            self.network.set_dropout(max(self.pipeline.unet.config.dropout, augmentation.dropout_after(epochs)))
         examples = Examples(x0, t, torch.randn_like(x0), for_training(self.kinds, x0, given, is_dropped))
         return Batch(examples, self._reference_batch(step) if self.has_stable_target else None)
 

@@ -9,17 +9,19 @@ from diffusers import AutoencoderKL
 
 from ..config.training import AUTOENCODER, TrainConfig
 from ..data.cache import Pictures
-from ..data.latents import Latents, encode_once
+from ..data.latents import Latents
 from ..data.training_set import TrainingSet
 from ..errors import InputError, flag
 from ..hub.card import CardText
 from ..hub.export import Origin
 from ..models import autoencoder
+from ..models.augmentation import views_after
 from ..models.execution import fingerprint
 from ..models.info import AutoencoderInfo, update_info
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.names import README
 from ..runtime.devices import bf16_or_fp32
+from .run import Run
 
 DEFAULT_SIDE = 128
 # Latents are scaled to about the spread of photographs' pixels, which the schedule and the recipes were made for.
@@ -54,10 +56,9 @@ def credit_autoencoder(config: TrainConfig, pipeline: DDPMPipeline) -> None:
     update_info(pipeline.unet, autoencoder=AutoencoderInfo(hub_id, card.metadata.get("license") if card else None))
 
 
-def with_latents(
-    data: TrainingSet, pipeline: DDPMPipeline, is_new: bool, config: TrainConfig, device: torch.device
-) -> TrainingSet:
+def with_latents(data: TrainingSet, pipeline: DDPMPipeline, run: Run[TrainConfig], is_new: bool) -> TrainingSet:
     """Encode the data. A new model also takes its latents' scale from the data."""
+    config, device = run.config, run.processes.device
     model = pipeline.components["vqvae"]
     identity = f"{fingerprint(model)} {bf16_or_fp32(device)}"
     model.to(device)
@@ -65,12 +66,19 @@ def with_latents(
     def encode(x: torch.Tensor) -> torch.Tensor:
         return autoencoder.encode(model, x.to(device)).cpu()
 
-    def encoded(pictures: Pictures, mirrors: bool) -> Latents:
-        return encode_once(pictures, encode, identity, pipeline.sample_shape, mirrors, config.cache_dir)
+    def encoded(pictures: Pictures) -> Latents:
+        return Latents(pictures, encode, identity, pipeline.sample_shape, config.cache_dir)
 
-    latents = encoded(data.pictures, config.random_flip)
-    held_out = latents if data.held_out is data.pictures else encoded(data.held_out, False)
+    latents = encoded(data.pictures)
+    held_out = latents if data.held_out is data.pictures else encoded(data.held_out)
+    seen = run.resumed.get("seen", 0)
+    latents.grow(views_in_use(config, max(0, seen - config.pictures_per_step) / len(data.indices)))
     if is_new:
         model.register_to_config(scaling_factor=float(f"{SPREAD / max(latents.spread(), 1e-6):.3g}"))
-    scale = model.config.scaling_factor
-    return replace(data, latents=replace(latents, scale=scale), held_out_latents=replace(held_out, scale=scale))
+    latents.scale = held_out.scale = model.config.scaling_factor
+    return replace(data, latents=latents, held_out_latents=held_out)
+
+
+def views_in_use(config: TrainConfig, epochs: float) -> float:
+    """Return how many views of each picture a step draws from."""
+    return max(1 + config.random_flip, views_after(epochs) if config.augment else 1)

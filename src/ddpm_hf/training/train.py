@@ -84,7 +84,7 @@ def train(
         if run.config.clusters:
             data = with_clusters(data, pipeline, run, is_asked=bool(config.clusters))
         if pipeline.is_latent:
-            data = latents.with_latents(data, pipeline, start.pipeline is None, run.config, run.processes.device)
+            data = latents.with_latents(data, pipeline, run, is_new=start.pipeline is None)
         task = DenoisingTask(pipeline, run, data, loss)
         return Trainer(run, task, callbacks or ()).train()
 
