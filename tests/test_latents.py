@@ -98,7 +98,6 @@ def test_a_cropped_view_shows_only_what_is_in_the_picture(view):
 def test_views_are_added_as_a_run_goes_and_the_network_is_told_of_them(
     flips, photos, small_autoencoder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(augmentation, "FIRST_VIEW_EPOCHS", 0.25)
     monkeypatch.setattr(latents, "PIXELS_AT_ONCE", 3 * 256)
     told, loss = [], DenoisingTask.loss
 

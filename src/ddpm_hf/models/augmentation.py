@@ -29,8 +29,10 @@ MAX_DROPOUT = 0.1
 
 # Latents do not warp as their pictures do, so a latent run encodes more views of each picture as it goes. Their
 # number grows with the root of how often a picture has been seen, so that encoding takes a falling share of the time.
+# Few pictures are learnt by heart sooner, so they get as many encodings in all as `FEW_PICTURES` would.
 FIRST_VIEW_EPOCHS = 24
-MAX_VIEWS = 8
+FEW_PICTURES = 1900
+MAX_VIEWS = 16
 CROP_SIDES = (0.75, 0.95)  # as shares of the picture's
 
 
@@ -46,8 +48,8 @@ def dropout_after(epochs: float) -> float:
     return min(MAX_DROPOUT, DROPOUT_PER_DOUBLING * math.floor(_doublings(epochs)))
 
 
-def views_after(epochs: float) -> float:
-    return min(MAX_VIEWS, math.sqrt(epochs / FIRST_VIEW_EPOCHS))
+def views_after(epochs: float, pictures: int) -> float:
+    return min(MAX_VIEWS, math.sqrt(epochs / FIRST_VIEW_EPOCHS * max(1, FEW_PICTURES / pictures)))
 
 
 def view_parameters(view: int, count: int) -> Tensor:

@@ -148,7 +148,7 @@ class DenoisingTask(Task):
         if config.class_conditional:  # a cluster would give its class away
             is_dropped["cluster"] |= is_dropped["labels"]
         if self.data.latents:
-            self.data.latents.grow(views_in_use(config, epochs))
+            self.data.latents.grow(views_in_use(config, images_seen, len(self.data.indices)))
         x0, given = self.stream.batch(images_seen + slot * size, size)
         if config.augment and not self.data.latents:
             generator = addressed_generator(Purpose.AUGMENTATION, config.seed, step, slot)

@@ -72,13 +72,13 @@ def with_latents(data: TrainingSet, pipeline: DDPMPipeline, run: Run[TrainConfig
     latents = encoded(data.pictures)
     held_out = latents if data.held_out is data.pictures else encoded(data.held_out)
     seen = run.resumed.get("seen", 0)
-    latents.grow(views_in_use(config, max(0, seen - config.pictures_per_step) / len(data.indices)))
+    latents.grow(views_in_use(config, max(0, seen - config.pictures_per_step), len(data.indices)))
     if is_new:
         model.register_to_config(scaling_factor=float(f"{SPREAD / max(latents.spread(), 1e-6):.3g}"))
     latents.scale = held_out.scale = model.config.scaling_factor
     return replace(data, latents=latents, held_out_latents=held_out)
 
 
-def views_in_use(config: TrainConfig, epochs: float) -> float:
-    """Return how many views of each picture a step draws from."""
-    return max(1 + config.random_flip, views_after(epochs) if config.augment else 1)
+def views_in_use(config: TrainConfig, seen: int, pictures: int) -> float:
+    """Return how many views of each picture a step draws from, after `seen` draws."""
+    return max(1 + config.random_flip, views_after(seen / pictures, pictures) if config.augment else 1)

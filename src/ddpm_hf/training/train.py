@@ -195,3 +195,11 @@ def _announce(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingSet) 
         f"{'your' if config.has_own_loss else config.loss} loss), batch {config.pictures_per_step}, "
         f"for {config.describe_length()}"
     )
+    is_from_scratch = config.recipe == "fast" and config.network != "pretrained" and not run.resumed
+    could_be_latent = data.pictures.channels == 3 and not (pipeline.is_latent or pipeline.pairing)
+    is_slow = run.processes.device.type == "cpu" and min(data.pictures.size) >= latents.DEFAULT_SIDE
+    if is_from_scratch and could_be_latent and is_slow and config.latent is None:
+        logger.warning(
+            "On a CPU, a model of pixels needs many hours to draw objects at this size. For photographs, "
+            f"{flag('latent', True)} gets there in minutes"
+        )
