@@ -30,7 +30,7 @@ from ddpm_hf.models.conditioning import Conditioning
 from ddpm_hf.models.execution import inference
 from ddpm_hf.models.guide import Guide
 from ddpm_hf.models.info import Verdict
-from ddpm_hf.training import clustering, copy_guard
+from ddpm_hf.training import clustering, copy_guard, guides
 from ddpm_hf.training.denoising import DenoisingTask
 
 OFFSETS = "clusters/diffusion_pytorch_model.safetensors"
@@ -111,6 +111,20 @@ def test_the_network_is_told_the_cluster_and_the_guide_is_not(is_rewritten, monk
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
 
 
+def test_the_temperature_scales_the_noise_of_new_pictures_only():
+    plain, cool = make_pipeline(), make_pipeline()
+    plain.guide, cool.guide = Guide(randomise(copy.deepcopy(plain.unet), seed=1), 512), None
+    cool.guide = Guide(plain.guide.unet, 512, temperature=0.5)
+    noise = torch.randn(2, 3, 8, 8, generator=seeded())
+    assert np.array_equal(drawn(cool), drawn(plain, latents=noise / 2))
+    for options in ({"image": drawn(plain)}, {"autoguidance_scale": 1}):
+        assert np.array_equal(drawn(cool, **options), drawn(plain, **options))
+    exact = cool(8, seeded(1), 40, **EXACT).images
+    before = np.abs(cool(8, seeded(1), 4, **EXACT).images - exact).mean()
+    cool.tune([4], 32, precision="fp32")
+    assert np.abs(cool(8, seeded(1), 4, **EXACT).images - exact).mean() < before
+
+
 def test_edits_the_bound_and_unguided_samplers_take_no_cluster():
     plain, pipe = make_pipeline(), with_clusters(make_pipeline())
     image, mask = drawn(plain), np.eye(8, dtype=np.float32)
@@ -141,7 +155,9 @@ def test_a_fit_holds_only_for_its_offsets():
 
 def test_each_cluster_learns_its_own_pictures(colours, options, tmp_path, monkeypatch):
     monkeypatch.setattr(clustering, "MEAN_SIZE", 60)
+    monkeypatch.setattr(guides, "FIRST_STEP", 64)
     pipe = train(quick_config(colours, tmp_path, max_train_steps=150, train_batch_size=16, **options)).pipeline
+    assert (pipe.guide.fade, pipe.guide.temperature) == (pytest.approx([397, 597], abs=2), 0.9)
     assert pipe.clusters.sizes.tolist() == pytest.approx([69, 69], abs=1)
     noise = torch.randn(16, 3, 8, 8, generator=seeded())
     redness = []
@@ -240,7 +256,7 @@ def test_the_cards_snippet_gives_our_picture(classes, tmp_path, hub, monkeypatch
     pipe = with_clusters(
         make_pipeline(classes, num_train_timesteps=1000, beta_end=0.02), classes=(0, 0, len(classes or "") // 2)
     )
-    pipe.guide = Guide(randomise(copy.deepcopy(pipe.unet), seed=1), 512, fade=[300, 500])
+    pipe.guide = Guide(randomise(copy.deepcopy(pipe.unet), seed=1), 512, fade=[300, 500], temperature=0.8)
     pipe.save_pretrained(tmp_path / "model")
     push(tmp_path / "model", "me/clustered")
     monkeypatch.chdir(tmp_path)

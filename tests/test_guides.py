@@ -100,7 +100,13 @@ def test_the_cards_snippet_is_guided_too(tmp_path, hub, monkeypatch):
     assert "after 512 steps" in card
 
 
-def test_a_run_keeps_its_average_at_the_power_of_two_before_the_last(pictures, tmp_path):
+def test_a_latent_runs_guide_falls_further_behind(monkeypatch):
+    monkeypatch.undo()
+    pixels, latents = ([step for step in range(40_000) if guides.is_kept_step(step, kind)] for kind in (False, True))
+    assert pixels == [2**power for power in range(8, 16)] and latents == [256, 512, 1024, 2048, 8192, 32_768]
+
+
+def test_a_run_keeps_its_average_of_the_kept_step_before_the_last(pictures, tmp_path):
     train(quick_config(pictures, tmp_path / "whole", max_train_steps=9, checkpointing_steps=2))
     for steps in (3, 4, 9):
         train(quick_config(pictures, tmp_path / "run", max_train_steps=steps, **LATEST))
@@ -113,10 +119,20 @@ def test_a_run_keeps_its_average_at_the_power_of_two_before_the_last(pictures, t
 
     train(quick_config(pictures, tmp_path / "run", max_train_steps=10, autoguidance=False, **LATEST))
     assert load_pipeline(tmp_path / "run").guide is None and not (tmp_path / "run" / GUIDE).exists()
-    tuning = {"model": None, "pretrained_model_name_or_path": tmp_path / "whole"}
-    for name, options in (("tuned", tuning), ("paper", {"recipe": "paper"})):
-        train(quick_config(pictures, tmp_path / name, max_train_steps=2, **options))
-        assert load_pipeline(tmp_path / name).guide is None
+    assert train(quick_config(pictures, tmp_path / "paper", max_train_steps=2, recipe="paper")).pipeline.guide is None
+
+
+def test_a_fine_tune_is_guided_by_its_source_unless_that_may_copy(finished_run, pictures, tmp_path):
+    def fine_tune(name, source, steps, **options):
+        options |= {"model": None, "pretrained_model_name_or_path": source, "max_train_steps": steps}
+        return train(quick_config(pictures, tmp_path / name, **options, **LATEST)).pipeline.guide
+
+    for steps in (2, 5):
+        assert fine_tune("checked", finished_run, steps).steps == 0
+        assert_identical(load_file(tmp_path / "checked" / GUIDE), load_file(finished_run / WEIGHTS))
+    assert "before fine-tuning" in (tmp_path / "checked/README.md").read_text()
+    assert fine_tune("unchecked", finished_run / "checkpoint-3", 4).steps == 2
+    assert fine_tune("paired", finished_run, 2, condition_from="grey") is None
 
 
 def test_an_earlier_state_is_exported_with_the_guide_that_it_was_checked_with(pictures, tmp_path, monkeypatch):

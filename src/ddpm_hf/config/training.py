@@ -214,7 +214,7 @@ class TrainConfig(RunConfig, DataConfig):
     )
     autoguidance: bool = option(
         None,
-        "save an earlier state as a guide, which improves samples (default: in the fast recipe, from scratch)",
+        "save an earlier state as a guide, which improves samples (default: in the fast recipe)",
         resume="kept",
     )
     tune: bool | None = option(

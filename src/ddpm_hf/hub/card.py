@@ -258,6 +258,7 @@ def _sampling(model: SavedModel) -> dict[str, Any]:
         "timesteps": timesteps,
         "solves": solves,
         "guide_scale": guide.scale if guide and isinstance(guide.scale, Real) else 1,
+        "temperature": guide.temperature if guide and isinstance(guide.temperature, Real) else 1,
         "fade": [_whole(t) for t in guide.fade] if guide and isinstance(guide.fade, list) else None,
         "steps": _whole(student.steps) if student else SNIPPET_STEPS if solves else timesteps,
         "learns_variance": str(scheduler.get("variance_type")).startswith("learned"),

@@ -22,25 +22,25 @@ from .execution import Network
 DEFAULT_SCALE = 2.5
 
 
+@dataclass(eq=False, repr=False)
 class Guide:
-    """The network's average as it was after `steps`, and the `scale` that samples take by default.
+    """The network's average as it was after `steps`, and how samples use it.
 
-    The guidance fades out between the two timesteps of any `fade`, and noisier ones have none.
     `unet` stays on the host and never changes, so pipelines may share a guide.
     """
 
-    def __init__(
-        self, unet: UNet2DModel, steps: int, scale: float = DEFAULT_SCALE, fade: list[int] | None = None
-    ) -> None:
-        self.unet = unet
-        self.steps = steps
-        self.scale = scale
-        self.fade = fade
+    unet: UNet2DModel
+    steps: int
+    scale: float = DEFAULT_SCALE  # that samples take by default
+    fade: list[int] | None = None  # two timesteps, between which the guidance falls to none
+    temperature: float = 1.0  # multiplies the starting noise of guided samples
+
+    def __post_init__(self) -> None:
         self._built: dict[tuple[torch.device, torch.dtype], Network] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
         """A copy leaves the packed weights and graphs behind."""
-        return Guide, (self.unet, self.steps, self.scale, self.fade)
+        return Guide, (self.unet, self.steps, self.scale, self.fade, self.temperature)
 
     def network(self, device: torch.device, dtype: torch.dtype) -> Network:
         if (device, dtype) not in self._built:

@@ -92,6 +92,7 @@ class GuideInfo:
     steps: int
     scale: float
     fade: list[int] | None = None
+    temperature: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -191,7 +191,7 @@ class BasePipeline(diffusers.DDPMPipeline):
     ) -> Denoiser:
         """Return the network as a function of x_t and t, for `count` pictures. The other arguments are a call's.
 
-        `latents` is x_T, and chooses each picture's cluster. Without it, the network is told of none.
+        `latents` is the x_T of new pictures, and chooses their clusters. Without it there are none, and no temperature.
         """
         if guidance_scale != 1:
             self.check_is_diffusion("be guided, beyond the guidance that distillation baked in")
@@ -213,7 +213,8 @@ class BasePipeline(diffusers.DDPMPipeline):
             raise InputError(f"{flag('autoguidance_scale')} needs a model with a guide, and this one has none")
         guide = self.guide.network(self.execution_device, network.dtype)
         guided = Autoguided(told, guide, autoguidance_scale, self.guide.fade)
-        return Denoiser(guided, conditioning, unguided, guidance_scale)
+        temperature = 1.0 if latents is None else self.guide.temperature
+        return Denoiser(guided, conditioning, unguided, guidance_scale, temperature)
 
     def read_conditions(self, given: Given | None) -> Tensor | None:
         """Read `condition_image` as (B, C, H, W) in [0, 1] on the host, at the size of the model's conditions."""
@@ -287,7 +288,7 @@ class BasePipeline(diffusers.DDPMPipeline):
             ) from error
         if "unet" not in kwargs:  # a network that is passed in comes alone
             if (info := pipe.info.guide) and (unet := _load_beside(UNet2DModel, location, GUIDE, kwargs)):
-                pipe.guide = Guide(unet, info.steps, info.scale, info.fade)
+                pipe.guide = Guide(unet, info.steps, info.scale, info.fade, info.temperature)
             if pipe.info.clusters:
                 pipe.clusters = _load_beside(Clusters, location, CLUSTERS, kwargs)
         verdict = pipe.info.history.copies
@@ -311,7 +312,7 @@ class BasePipeline(diffusers.DDPMPipeline):
             if part.config.get("_name_or_path"):
                 part.register_to_config(_name_or_path="")
         guide, clusters = self.guide, self.clusters
-        update_info(self.unet, guide=guide and GuideInfo(guide.steps, guide.scale, guide.fade))
+        update_info(self.unet, guide=guide and GuideInfo(guide.steps, guide.scale, guide.fade, guide.temperature))
         update_info(self.unet, clusters=clusters and clusters.config.count)
         folder = Path(save_directory).expanduser()
         # Stock uploads the whole folder, and a run's has previews and checkpoints that no check has passed.

@@ -26,6 +26,7 @@ class Denoiser:
     conditioning: Conditioning = UNCONDITIONAL
     unguided: Conditioning | None = None  # what guidance steers away from
     guidance_scale: float = 1.0
+    temperature: float = 1.0  # multiplies the noise that a chain starts from
 
     def __call__(self, x: Tensor, t: Any) -> Tensor:
         if self.unguided is None:
@@ -60,7 +61,7 @@ class Sampler:
 
 def run(denoiser: Denoiser, sampler: Sampler, x: Tensor) -> Iterator[Step]:
     """Sample from `x`, and yield a step for each network evaluation."""
-    x = sampler.begin(x)
+    x = sampler.begin(x * denoiser.temperature)
     for index, t in enumerate(sampler.timesteps):
         output = denoiser(sampler.scale_input(x, t), t)
         step = Step(index, t, *sampler.advance(index, x, output))

@@ -75,6 +75,7 @@ def tune(
 ) -> dict[int, Fit]:
     """Return the fits that beat the default plan. Half of `noise` is fitted to, and the other half judges."""
     half, fits = len(noise) // 2, {}
+    noise = noise * denoiser.temperature
     with progress_bar("Tuning", evaluations_to_tune(counts, 1), disable=quiet) as progress:
 
         def counted(*inputs: Any) -> Tensor:

@@ -117,9 +117,13 @@ class DenoisingTask(Task):
         self.kinds = pipeline.conditioning
         self.objective = Objective(pipeline.diffusion, config.loss)
         self.stream = PictureStream(data, config.seed, config.random_flip, self.device)
+        # A guide is published, so a source that may repeat its own pictures cannot be one.
+        from_source = config.network == "pretrained" and not (
+            run.resumed or pipeline.pairing or uncleared_sources(pipeline)
+        )
+        self.guide_keeper = GuideKeeper(pipeline, from_source) if config.autoguidance else None
         self.guard = CopyGuard(pipeline, config, data, bool(run.resumed))
         self.source = self.guard.source
-        self.guide_keeper = GuideKeeper(pipeline) if config.autoguidance else None
         # A learned variance must see the true spread of x_0, and no other picture fits a paired one's condition.
         is_balanced = config.loss == "balanced" and own_loss is None
         self.has_stable_target = is_balanced and not pipeline.diffusion.learns_variance and not pipeline.pairing

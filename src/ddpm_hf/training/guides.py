@@ -12,23 +12,43 @@ from .checkpoints import host_network
 FIRST_STEP = 256  # earlier states are too unlike the later ones
 # A young network that predicts the picture blurs it at every noise level, so a strong push away from it rings.
 GENTLE_SCALE = 1.5
+SOURCE_SCALE = 1.75
+# A fine-tune's source, or a guide that is not told the cluster, differs from the model in overall colour too. Guidance
+# at high noise would make that too strong, so it fades out between these noise-to-signal ratios.
+FADE_SIGMAS = (2.0, 6.0)
+# Guidance towards a cluster also adds contrast, which fainter starting noise takes away.
+TEMPERATURE = 0.9
+
+
+def is_kept_step(step: int, is_latent: bool) -> bool:
+    """Tell whether to keep a step's average: at each doubling, or on latents from step 2,048 at every other one.
+
+    A network of latents soon changes little, and a guide that is too like it does little.
+    """
+    doublings = (step // FIRST_STEP).bit_length() - 1
+    is_skipped = is_latent and doublings > 3 and doublings % 2 == 0
+    return step >= FIRST_STEP and step.bit_count() == 1 and not is_skipped
 
 
 class GuideKeeper:
-    """Takes the average at each power of two, and makes it the guide at the next.
+    """Takes the average at each kept step, and makes it the guide at the next.
 
-    So the guide has had between a quarter and a half of the steps, however the run is resumed or extended.
+    No kept step depends on the run's length, so the guide is the same however the run is resumed or extended.
+    With `from_source`, the network as it is now, before any fine-tuning, is the guide for the whole run.
     """
 
     key = "callbacks/GuideKeeper.0/"  # of its state in a checkpoint
 
-    def __init__(self, pipeline: DDPMPipeline) -> None:
+    def __init__(self, pipeline: DDPMPipeline, from_source: bool) -> None:
         self.pipeline = pipeline
         self.next: Guide | None = None
+        if from_source:
+            pipeline.guide = _as_guide(pipeline, 0)
 
     def after_step(self, state: TrainState) -> None:
-        is_due = state.step >= FIRST_STEP and state.step.bit_count() == 1
-        if is_due and (self.next is None or self.next.steps < state.step):
+        if (guide := self.pipeline.guide) and guide.steps == 0:
+            return
+        if is_kept_step(state.step, self.pipeline.is_latent) and (self.next is None or self.next.steps < state.step):
             self.pipeline.guide = self.next
             self.next = _as_guide(self.pipeline, state.step)
 
@@ -56,4 +76,10 @@ def _as_guide(pipeline: DDPMPipeline, steps: int) -> Guide:
     """Copy the network to the host, without the run's records."""
     unet = host_network(pipeline.unet)
     unet.register_to_config(**{KEY: {}, "_name_or_path": ""})
-    return Guide(unet, steps, GENTLE_SCALE if pipeline.diffusion.prediction_type == "sample" else DEFAULT_SCALE)
+    scale = DEFAULT_SCALE if steps else SOURCE_SCALE
+    guide = Guide(unet, steps, GENTLE_SCALE if pipeline.diffusion.prediction_type == "sample" else scale)
+    if pipeline.clusters or not steps:
+        guide.fade = pipeline.diffusion.timestep_at(torch.tensor(FADE_SIGMAS, dtype=torch.float64) ** -2).tolist()
+    if pipeline.clusters:
+        guide.temperature = TEMPERATURE
+    return guide

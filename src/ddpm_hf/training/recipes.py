@@ -97,7 +97,7 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         "train_batch_size": batch,
         "random_flip": False,
         "augment": not config.allow_copies,
-        "autoguidance": not situation.fine_tunes,
+        "autoguidance": not (situation.fine_tunes and config.pairing_kind),
         "clusters": situation.is_latent,
         "loss": "balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
         "max_train_steps": min(steps, steps_for_the_data),
