@@ -10,9 +10,10 @@ from pretend_device import memory, waits
 from support import make_pipeline, quick_config, relative_error, seeded, whole_state, write_pictures
 
 from ddpm_hf import DistillConfig, EvaluationConfig, InputError, create_unet, distill, evaluate, load_pipeline, train
+from ddpm_hf.data.latents import Latents
 from ddpm_hf.evaluation import guard
 from ddpm_hf.models import augmentation
-from ddpm_hf.training import copy_guard, denoising, distillation
+from ddpm_hf.training import copy_guard, denoising, distillation, guides
 from ddpm_hf.training.step import Stepper
 
 DEVICE = "pretend:0"
@@ -21,8 +22,8 @@ LATEST = {"resume_from_checkpoint": "latest"}
 
 @pytest.fixture(autouse=True)
 def on_the_device(monkeypatch):
-    """No step may wait for the device, apart from a teacher's, which checks its weights once for each pool."""
-    step, solve = Stepper.step, distillation.DistillationTask._solve
+    """No step may wait for the device, but where a teacher checks its weights for a pool, or views are encoded."""
+    step, solve, fill = Stepper.step, distillation.DistillationTask._solve, Latents._fill
 
     def watched(self, *position):
         waits.clear()
@@ -32,6 +33,7 @@ def on_the_device(monkeypatch):
 
     monkeypatch.setattr(Stepper, "step", watched)
     monkeypatch.setattr(distillation.DistillationTask, "_solve", lambda *given: (solve(*given), waits.clear())[0])
+    monkeypatch.setattr(Latents, "_fill", lambda *given: (fill(*given), waits.clear())[0])
     monkeypatch.setattr(augmentation, "FIRST_EPOCH", 0.1)
     monkeypatch.setattr(denoising, "DRAWS", 4)
     monkeypatch.setattr(guard, "SAMPLING_STEPS", 1)
@@ -84,6 +86,19 @@ def test_fp16_pairs_latents_and_distillation(pictures, small_autoencoder, tmp_pa
     distill(tmp_path / "latent", config)
     assert load_pipeline(tmp_path / "student", device=DEVICE)().images[0].size == (8, 8)
     assert "Could not" not in caplog.text
+
+
+def test_clusters_train_guide_and_teach(small_dino, tmp_path, monkeypatch):
+    monkeypatch.setattr(distillation, "POOL_BATCHES", 1)
+    monkeypatch.setattr(guides, "FIRST_STEP", 1)
+    options = {"clusters": True, "dinov2_model": small_dino}
+    for steps in (1, 2):
+        run(write_pictures(tmp_path / "many", 72), tmp_path / "run", max_train_steps=steps, **options, **LATEST)
+    pipes = [load_pipeline(tmp_path / "run", device=device) for device in ("cpu", DEVICE)]
+    assert pipes[0].clusters.offsets.any() and pipes[0].guide.fade
+    np.testing.assert_allclose(*(pipe(2, seeded(), 3, "np", precision="fp32").images for pipe in pipes), atol=2e-3)
+    config = DistillConfig(output_dir=tmp_path / "student", device=DEVICE, max_train_steps=1, train_batch_size=2)
+    assert distill(tmp_path / "run", config).pipeline.clusters
 
 
 def test_samplers_editing_tuning_and_scores_follow_the_cpu(pictures, small_dino):

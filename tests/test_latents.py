@@ -13,6 +13,7 @@ from ddpm_hf import InputError, load_pipeline, push, train
 from ddpm_hf.data import latents
 from ddpm_hf.models import augmentation, autoencoder
 from ddpm_hf.training.denoising import DenoisingTask
+from ddpm_hf.training.trainer import Trainer
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +150,14 @@ def test_fine_tuning_keeps_the_autoencoder_and_may_add_classes(latent_run, photo
     assert Image.open("sample.png").size == (16, 16)
     train(quick_config(photos, tmp_path, max_train_steps=1, overwrite_output_dir=True))
     assert not (tmp_path / "vqvae").exists()
+
+
+@pytest.mark.warns("latent=True gets there")
+def test_a_cpu_run_on_large_pixels_is_pointed_to_latents(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Trainer, "train", lambda self: None)
+    for side, options, is_told in ((64, {}, False), (128, {"latent": False}, False), (128, {}, True)):
+        train(quick_config(write_pictures(tmp_path / f"{side}", 2, (side, side)), tmp_path / "run", **options))
+        assert ("gets there in minutes" in caplog.text) == is_told
 
 
 def test_what_cannot_work_is_named(latent_run, finished_run, photos, small_autoencoder, tmp_path):

@@ -3,6 +3,7 @@
 `stored/format-1` is a run of commit 9112b72: its third step, and its tuned end. `stored/format-2` is a run on two
 pictures, so augmented and with a kept state: its step 102, its end at step 105, and a student of that.
 `stored/format-3` is such a run with a guide: its step 1,022, and its end at step 1,025, by when it has the next guide.
+`stored/format-4` is a run on 72 pictures with clusters and a guide: its step 513, and its end at step 516.
 `stored/run-0.1.0` is a whole run folder of release 0.1.0 at step 6, and the weights that this release resumed it to at
 step 9.
 """
@@ -74,6 +75,17 @@ def test_a_stored_checkpoint_of_format_3_samples_with_its_guide_and_resumes_to_t
     assert guide.steps == 512
     for name, value in guide.unet.state_dict().items():
         assert torch.equal(value, before[f"callbacks/GuideKeeper.0/{name}"])
+
+
+def test_a_stored_checkpoint_of_format_4_samples_and_resumes_with_its_clusters(tmp_path):
+    stored = STORED.with_name("format-4")
+    samples = load_pipeline(stored / "checkpoint-513")(4, seeded(), 4, "pt", precision="fp32").images
+    torch.testing.assert_close(samples, load_file(stored / "samples.safetensors")["samples"], rtol=0, atol=1e-3)
+    run = shutil.copytree(stored / "checkpoint-513", tmp_path / "run/checkpoint-513").parent
+    pictures = write_pictures(tmp_path / "pictures", 72)
+    pipe = train(TrainConfig(train_data_dir=pictures, output_dir=run, resume_from_checkpoint="latest")).pipeline
+    end = pipe.unet.state_dict() | pipe.clusters.state_dict()
+    torch.testing.assert_close(dict(end), load_file(stored / "end.safetensors"), rtol=0, atol=2e-4)
 
 
 class TestAWholeRunOfTheFirstRelease:
