@@ -48,6 +48,7 @@ def test_every_flag_is_recorded_or_is_known_not_to_be():
     in_the_model |= {
         "latent",
         "autoencoder",
+        "dinov2_model",
         "dropout",
         "prediction_type",
         "variance_type",

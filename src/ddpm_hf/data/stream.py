@@ -48,12 +48,11 @@ class PictureStream:
     def references(self, number: int, size: int) -> Drawn:
         """Draw a reference batch: independent pictures, with replacement, outside the order."""
         random = np.random.default_rng(addressed_seed(Purpose.REFERENCES, self.seed, number))
-        return self._fetch(
-            np.column_stack([random.integers(len(self.indices), size=size), random.random((size, 2))]),
-            is_augmented=False,
-        )
+        draws = np.column_stack([random.integers(len(self.indices), size=size), random.random((size, 2))])
+        return self._fetch(draws, is_augmented=False)
 
     def _fetch(self, draws: np.ndarray, is_augmented: bool) -> Drawn:
+        """Read the pictures of `draws`. Only if `is_augmented` may latents come from further views."""
         indices = self.indices[draws[:, 0].astype(int)]
         cluster = None if self.clusters is None else torch.from_numpy(self.clusters[indices])
         given = Conditioning(torch.from_numpy(self.pictures.labels[indices]), cluster=cluster)

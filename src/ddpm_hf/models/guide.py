@@ -1,7 +1,7 @@
 """Autoguidance (Karras et al. 2024): sampling is led away from an earlier state of the same network.
 
 The earlier state makes the same errors as the final one, only larger. Going on along the line from its output through
-the final one's takes some of those errors away, and unlike classifier-free guidance that costs no variety.
+the final one's takes some of those errors away, and costs less variety than classifier-free guidance.
 """
 
 import copy
@@ -60,9 +60,8 @@ class Autoguided:
 
     @property
     def fingerprint(self) -> str:
-        return " ".join(
-            [self.network.fingerprint, self.guide.fingerprint, f"{self.scale:g}", *map(str, self.fade or ())]
-        )
+        parts = [self.network.fingerprint, self.guide.fingerprint, f"{self.scale:g}", *map(str, self.fade or ())]
+        return " ".join(parts)
 
     def __call__(self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
         output = self.network(x, t, conditioning)
