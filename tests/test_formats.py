@@ -173,6 +173,7 @@ def test_whole_pixels_are_read_whatever_stands_beside_them(pipe, tmp_path):
 @pytest.mark.parametrize(
     ("size", "chosen"), [((218, 178), (216, 176)), ((30, 30), (28, 28)), ((100, 100), (100, 100)), ((3, 9), (4, 8))]
 )
+@pytest.mark.warns("gets there in minutes")
 def test_a_size_that_we_choose_works(size, chosen, tmp_path, monkeypatch):
     monkeypatch.setattr("ddpm_hf.evaluation.guard.SAMPLING_STEPS", 1)
     Image.fromarray(random_pixels(size)).save(tmp_path / "a.png")
