@@ -43,7 +43,7 @@ def demo(options: DemoOptions) -> Report:
 
     holds_a_demo = read_marker(Path(options.output_dir)).get("command") == DemoConfig.command
     flags: dict[str, Any] = vars(options) | {"overwrite_output_dir": options.overwrite_output_dir or holds_a_demo}
-    result = ddpm_hf.train(DemoConfig(dataset_name=PICTURES, data_credit=CREDIT, model="tiny", clusters=False, **flags))
+    result = ddpm_hf.train(DemoConfig(dataset_name=PICTURES, data_credit=CREDIT, model="tiny", **flags))
     samples = sample_grid(ddpm_hf.load_pipeline(result.output_dir, device=options.device), 64, 20)
     grid_file = write_grid(samples, result.output_dir, GRID)
     data = {"output_dir": result.output_dir, "grid": grid_file, "steps": result.steps}

@@ -80,7 +80,6 @@ class Clustered:
         return f"{self.network.fingerprint} {fingerprint(self.clusters)}"
 
     def __call__(self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
-        offsets = send(self.clusters.offsets.detach(), x.device)
-        return self.network(
-            x, t, conditioning, None if conditioning.cluster is None else conditioning.cluster @ offsets
-        )
+        cluster = conditioning.cluster
+        offset = None if cluster is None else cluster @ send(self.clusters.offsets.detach(), x.device)
+        return self.network(x, t, conditioning, offset)

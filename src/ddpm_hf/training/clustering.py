@@ -72,10 +72,10 @@ def _features(data: TrainingSet, indices: np.ndarray, run: Run[TrainConfig], is_
         network = dinov2(name, processes.device, bf16_or_fp32(processes.device), FEATURE_SIDE, config.cache_dir)
     except InputError as error:
         failures.append(str(error))
-    for failure in processes.gather(failures):
+    if failures := processes.gather(failures):
         if is_asked or config.dinov2_model:
-            raise InputError(f"{failure}. To train without clusters, pass {flag('clusters', False)}")
-        logger.warning("Training without clusters, which gives worse pictures: %s", failure)
+            raise InputError(f"{failures[0]}. To train without clusters, pass {flag('clusters', False)}")
+        logger.warning("Training without clusters, which gives worse pictures: %s", failures[0])
         return None
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:

@@ -118,9 +118,8 @@ class DenoisingTask(Task):
         self.objective = Objective(pipeline.diffusion, config.loss)
         self.stream = PictureStream(data, config.seed, config.random_flip, self.device)
         # A guide is published, so a source that may repeat its own pictures cannot be one.
-        from_source = config.network == "pretrained" and not (
-            run.resumed or pipeline.pairing or uncleared_sources(pipeline)
-        )
+        starts_fine_tuning = config.network == "pretrained" and not run.resumed
+        from_source = starts_fine_tuning and not pipeline.pairing and not uncleared_sources(pipeline)
         self.guide_keeper = GuideKeeper(pipeline, from_source) if config.autoguidance else None
         self.guard = CopyGuard(pipeline, config, data, bool(run.resumed))
         self.source = self.guard.source
