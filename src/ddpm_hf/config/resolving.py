@@ -3,14 +3,12 @@
 import logging
 import math
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import InputError, flag
 from .training import LENGTHS, RunConfig
 
 logger = logging.getLogger(__name__)
-
-Config = TypeVar("Config", bound=RunConfig)
 
 
 def stored_settings(config: RunConfig) -> dict[str, Any]:
@@ -18,7 +16,7 @@ def stored_settings(config: RunConfig) -> dict[str, Any]:
     return {spec.name: getattr(config, spec.name) for spec in fields(config) if spec.metadata["resume"]}
 
 
-def with_checkpoint(config: Config, stored: dict[str, Any], processes: int) -> Config:
+def with_checkpoint[Config: RunConfig](config: Config, stored: dict[str, Any], processes: int) -> Config:
     """Fill in what was left out from a checkpoint's `stored` settings, or else with the flag's default."""
     values: dict[str, Any] = {}
     for spec in fields(config):
@@ -51,13 +49,13 @@ def _same_batch(config: RunConfig, stored: dict[str, Any], processes: int) -> di
     return {"train_batch_size": pictures // (accumulation * processes), "gradient_accumulation_steps": accumulation}
 
 
-def with_recipe(config: Config, recipe: dict[str, Any]) -> Config:
+def with_recipe[Config: RunConfig](config: Config, recipe: dict[str, Any]) -> Config:
     """Fill in what is still open from a `recipe`."""
     is_open = {name: getattr(config, name) is None and not (name in LENGTHS and config.has_length) for name in recipe}
     return replace(config, **{name: value for name, value in recipe.items() if is_open[name]})
 
 
-def report_changes(config: Config, resumed: dict[str, Any]) -> Config:
+def report_changes[Config: RunConfig](config: Config, resumed: dict[str, Any]) -> Config:
     """Say what has changed since the checkpoint whose state is `resumed`.
 
     If no step is left, only the export may change: the model must not claim settings that it never trained with.

@@ -70,5 +70,5 @@ def spaced_timesteps(total: int, count: int, spacing: str, offset: int = 0) -> l
         stride, uncovered = divmod(total, count)
         # A whole stride is diffusers' grid; where it would stop far short of T, spread the remainder.
         rising = np.arange(count) * stride if uncovered <= stride else np.arange(count) * total // count
-        rising = rising + min(offset, total - 1 - rising[-1])
+        rising = rising + min(offset, total - 1 - int(rising[-1]))
     return [int(t) for t in rising[::-1]]

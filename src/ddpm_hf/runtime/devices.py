@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate.utils import parse_flag_from_env
@@ -11,8 +11,6 @@ from torch import Tensor
 
 from ..config.options import PRECISIONS
 from ..errors import InputError, check_choice, first_line, flag, is_out_of_memory
-
-Nested = TypeVar("Nested")  # a tensor, None, or a tuple of those to any depth
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -85,8 +83,8 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], nested: Nested) -> Nested:
-    """`nested`, with `function` applied to each of its tensors."""
+def map_tensors[Nested](function: Callable[[Tensor], Tensor], nested: Nested) -> Nested:
+    """Apply `function` to each tensor of `nested`, which is a tensor, None, or a tuple of those to any depth."""
     if isinstance(nested, Tensor):
         return function(nested)  # type: ignore[return-value]
     if not isinstance(nested, tuple):

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
 
 import psutil
 import torch
@@ -18,7 +17,6 @@ from ..config.options import DeviceOptions
 from ..errors import InputError, RunError, flag
 from .devices import find_device
 
-T = TypeVar("T")
 # The other processes wait while the first decodes the data.
 GROUP_TIMEOUT = timedelta(hours=2)
 
@@ -35,7 +33,7 @@ class Processes:
     def is_main(self) -> bool:
         return self.index == 0
 
-    def on_main(self, job: Callable[[], T]) -> T:
+    def on_main[T](self, job: Callable[[], T]) -> T:
         """Run `job` in the first process, and hand its result or its error to all, so that none is left waiting."""
         if self.count == 1:
             return job()
@@ -65,7 +63,7 @@ class Processes:
         """Average `tensor` over the processes, in place."""
         return tensor if self.count == 1 else tensor.copy_(reduce(tensor, "mean"))
 
-    def gather(self, items: list[T]) -> list[T]:
+    def gather[T](self, items: list[T]) -> list[T]:
         """Join the lists of all processes, in order."""
         return items if self.count == 1 else gather_object(items)
 

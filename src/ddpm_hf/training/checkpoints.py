@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -24,8 +24,6 @@ from ..runs.names import MODEL_FILES, OPTIONAL_MODEL_FILES, STATE_TENSORS
 from ..runs.run_folder import RunFolder
 from ..runtime.storage import follow_umask
 from .callbacks import CALLBACK_PREFIX, TrainState
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def _what_is_kept() -> str:
@@ -42,7 +40,7 @@ def host_copy(pipeline: DDPMPipeline) -> DDPMPipeline:
     return copied
 
 
-def host_network(network: Module) -> Module:
+def host_network[Module: nn.Module](network: Module) -> Module:
     return copy.deepcopy(network, {id(parameter): _on_host(parameter) for parameter in network.parameters()})
 
 

@@ -12,7 +12,6 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import TorchDynamoPlugin, parse_flag_from_env
 
-from ..config.resolving import Config
 from ..config.training import RunConfig
 from ..errors import InputError, flag
 from ..runtime.devices import DTYPE_NAMES, compute_dtype
@@ -47,7 +46,7 @@ def dynamo_plugin(accelerator: Accelerator | None) -> Any:
     return accelerator.state.dynamo_plugin if accelerator else TorchDynamoPlugin()
 
 
-def with_accelerator_flags(config: Config, accelerator: Accelerator | None) -> Config:
+def with_accelerator_flags[Config: RunConfig](config: Config, accelerator: Accelerator | None) -> Config:
     """Return `config` with the settings of the launcher, or of a caller's `accelerator`, as flags that were given."""
     given: dict[str, Any] = {} if dynamo_plugin(accelerator).backend == "NO" else {"compile": True}
     if accelerator:

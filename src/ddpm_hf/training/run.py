@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 import torch
 import xxhash
 from accelerate import Accelerator
 
-from ..config.resolving import Config, report_changes, with_checkpoint, with_recipe
+from ..config.resolving import report_changes, with_checkpoint, with_recipe
 from ..config.training import DistillConfig, RunConfig
 from ..errors import InputError, flag
 from ..hub.card import LICENCE_KEYS
@@ -56,7 +56,7 @@ class TrainResult:
 
 
 @dataclass
-class Run(Generic[Config]):
+class Run[Config: RunConfig]:
     """One call of `train` or `distill`. Only the first process writes to `folder`, and only it has a `repository`."""
 
     config: Config
@@ -103,7 +103,9 @@ def run_id(*start: Any) -> str:
 
 
 @contextmanager
-def open_run(config: Config, accelerator: Accelerator | None, base: str | os.PathLike | None) -> Iterator[Run[Config]]:
+def open_run[Config: RunConfig](
+    config: Config, accelerator: Accelerator | None, base: str | os.PathLike | None
+) -> Iterator[Run[Config]]:
     """Start the processes, lock the folder and find the checkpoint. `base` is any model that the run starts from."""
     check_launch(accelerator)
     config = with_accelerator_flags(config, accelerator)
