@@ -7,7 +7,7 @@ import pretend_device
 import pytest
 import torch
 from pretend_device import memory, waits
-from support import make_pipeline, quick_config, relative_error, seeded, whole_state, write_pictures
+from support import at_step, make_pipeline, quick_config, relative_error, seeded, whole_state, write_pictures
 
 from ddpm_hf import DistillConfig, EvaluationConfig, InputError, create_unet, distill, evaluate, load_pipeline, train
 from ddpm_hf.data.latents import Latents
@@ -138,8 +138,16 @@ class TestCappedMemory:
         run(data, tmp_path / "tight", **self.OPTIONS)
         assert "To fit the memory, each batch of 16 runs in" in caplog.text and "Could not" not in caplog.text
         assert relative_error(weights(tmp_path / "tight", 2), weights(tmp_path / "roomy", 2)) < 1e-3
-        with pytest.raises(InputError, match="train_batch_size=16 does not fit"):
-            run(data, tmp_path / "chosen", **self.OPTIONS | {"train_batch_size": 16})
+
+    def test_a_step_that_runs_out_goes_on_with_the_same_pictures_and_noise(self, tmp_path, caplog, monkeypatch):
+        caplog.set_level("INFO")
+        data = write_pictures(tmp_path / "data", 4, (32, 32))
+        options = self.OPTIONS | {"train_batch_size": 8, "gradient_accumulation_steps": 2}
+        run(data, tmp_path / "roomy", **options)
+        at_step(monkeypatch, 2, lambda: self.cap(5e6))
+        run(data, tmp_path / "tight", **options)
+        assert "To fit the memory, each batch of 8 runs in" in caplog.text and "Could not" not in caplog.text
+        assert relative_error(weights(tmp_path / "tight", 2), weights(tmp_path / "roomy", 2)) < 1e-3
 
     def test_activations_are_recomputed_if_one_picture_does_not_fit(self, tmp_path, caplog):
         caplog.set_level("INFO")

@@ -25,6 +25,7 @@ from support import (
 from ddpm_hf import DataConfig, EvaluationConfig, InputError, evaluate, load_pipeline, push, train
 from ddpm_hf.data.sources import given_data, open_source
 from ddpm_hf.data.training_set import load_training_set
+from ddpm_hf.evaluation import alignment
 from ddpm_hf.evaluation.copies import CopyDetector
 from ddpm_hf.evaluation.guard import CopyCheck
 from ddpm_hf.hub.grids import SampleGrid
@@ -339,3 +340,9 @@ def test_a_run_tells_how_it_is_going_in_plain_lines(tmp_path, capsys, monkeypatc
     assert json.loads((tmp_path / "a/log.jsonl").read_text().splitlines()[0]).keys() == {"step", "held_out_loss"}
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert cli("figure", "loss", tmp_path / "a", tmp_path / "b", "--output", tmp_path / "loss.png")["files"]
+
+
+def test_alignment_copes_with_huge_values_that_leave_a_direction_open():
+    stripes = 1e4 * torch.randn(64, 4, 1, 1, generator=seeded()) * torch.arange(4.0).add(torch.arange(4.0)[:, None])
+    for x in (stripes, stripes[:, :, :2, :2]):
+        assert alignment.refine(x, x, torch.eye(3).expand(64, 3, 3)).isfinite().all()

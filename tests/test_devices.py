@@ -12,6 +12,7 @@ from support import ROOT, WEIGHTS, assert_identical, python, quick_config, read,
 
 from ddpm_hf import InputError, load_pipeline, train
 from ddpm_hf.runtime import devices
+from ddpm_hf.runtime.graphs import Splitter
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs the slot of a real accelerator")
@@ -112,3 +113,47 @@ def test_changed_pictures_get_a_cache_of_their_own_and_the_old_one_goes(tmp_path
         data = write_pictures(tmp_path / "data", 2, seed=seed)
         files.append(Path(read(train_data_dir=data, cache_dir=tmp_path).rows.filename))
     assert files[0] != files[1] and [file.exists() for file in files] == [False, True]
+
+
+@pytest.mark.warns("no kernels for this GPU")
+def test_a_card_that_pytorch_has_no_kernels_for_is_not_chosen(monkeypatch):
+    def launch(*size, device):
+        raise torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "false")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+    monkeypatch.setattr(torch, "ones", launch)
+    assert devices.best_device().type == "cpu"
+    with pytest.raises(InputError, match="no kernel image"):
+        devices.find_device("cuda")
+
+
+@pytest.mark.parametrize(("release", "limits"), [("6.6.87.2-microsoft-standard-WSL2", [0.75]), ("6.8.0-generic", [])])
+def test_memory_is_limited_where_the_driver_would_spill(release, limits, monkeypatch):
+    asked = []
+    monkeypatch.setattr("platform.release", lambda: release)
+    monkeypatch.setattr(torch, "ones", lambda *size, device: SimpleNamespace(device=torch.device(device, 0)))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, device: asked.append(share))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (5, 8))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 1)
+    assert devices.find_device("cuda").type == "cuda" and asked == limits
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "Triton Error [CUDA]: out of memory",
+        "Native API failed. Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
+    ],
+)
+def test_each_librarys_words_for_running_out_shrink_the_batch(message):
+    def double(x):
+        if len(x) > 2:
+            raise RuntimeError(message)
+        return 2 * x
+
+    assert Splitter().run(double, torch.arange(7)).tolist() == list(range(0, 14, 2))

@@ -172,7 +172,7 @@ report()
 
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_training_forward_compiles_as_one_graph(recomputes):
-    model = TrainableUNet(randomise(UNet2DModel(**SMALL, dropout=0.1)), torch.float32)
+    model = TrainableUNet(randomise(UNet2DModel(**SMALL, dropout=0.1)), torch.float32).train()
     if recomputes:
         model.unet.enable_gradient_checkpointing()
     x, t, _ = inputs(model.unet)

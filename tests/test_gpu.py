@@ -1,11 +1,15 @@
 import copy
+import gc
 import json
 
 import numpy as np
 import pytest
 import torch
+from diffusers import DDPMScheduler
+from PIL import Image
 from support import (
     ROOT,
+    at_step,
     make_pipeline,
     python,
     quick_config,
@@ -14,11 +18,24 @@ from support import (
     relative_error,
     seeded,
     whole_state,
+    write_pictures,
 )
 
-from ddpm_hf import create_unet, train
-from ddpm_hf.models.execution import Network, TrainableUNet, graphs, inference, support
+from ddpm_hf import (
+    DistillConfig,
+    create_optimizer,
+    create_unet,
+    distill,
+    load_pipeline,
+    optimize_unet,
+    train,
+    training_loss,
+)
+from ddpm_hf.models import augmentation
+from ddpm_hf.models.execution import Network, TrainableUNet, inference, support
+from ddpm_hf.runtime import graphs
 from ddpm_hf.runtime.devices import exact_fp32
+from ddpm_hf.training import guides
 from ddpm_hf.training.step import Stepper
 
 pytestmark = pytest.mark.gpu
@@ -120,10 +137,6 @@ def test_graphs_train_as_eager_steps_do_and_resume(options, pictures, tmp_path, 
 
 @pytest.mark.parametrize("options", [{}, {"mixed_precision": "fp16"}, {"compile": True}], ids=str)
 def test_learns_a_colour(options, tmp_path):
-    from PIL import Image
-
-    from ddpm_hf import load_pipeline
-
     (tmp_path / "data").mkdir()
     Image.new("RGB", (8, 8), (230, 40, 120)).save(tmp_path / "data/only.png")
     train(quick_config(tmp_path / "data", tmp_path / "run", max_train_steps=120, **options))
@@ -137,7 +150,7 @@ def test_a_replayed_step_never_waits_for_the_gpu_and_skips_a_bad_gradient(pictur
     def watched(self, number, *at):
         if number == 5:
             self.graphed.flat[0] = torch.nan
-        torch.cuda.set_sync_debug_mode("error" if number > graphs.EAGER_CALLS + 1 else "default")
+        torch.cuda.set_sync_debug_mode("error" if number > graphs.EAGER_CALLS + 2 else "default")
         try:
             result = step(self, number, *at)
         finally:
@@ -161,3 +174,90 @@ def test_two_processes_do_what_two_passes_do(pictures, tmp_path):
     python(*launcher, program, *quick_flags(pictures, tmp_path / "two", **STEADY))
     train(quick_config(pictures, tmp_path / "one", gradient_accumulation_steps=2, **STEADY))
     assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.parametrize("kind", ["augmented", "paired", "latent"])
+def test_each_kind_of_model_trains_samples_and_teaches(kind, small_autoencoder, small_dino, tmp_path, monkeypatch):
+    monkeypatch.setattr(augmentation, "FIRST_EPOCH", 0.1)
+    monkeypatch.setattr(guides, "FIRST_STEP", 2)
+    data = write_pictures(tmp_path / "data", 72, (16, 16))
+    options = (
+        {
+            "augmented": {},
+            "paired": {"condition_from": "grey"},
+            "latent": {"autoencoder": small_autoencoder, "dinov2_model": small_dino, "resolution": 16},
+        }[kind]
+        | STEADY
+        | {"dropout": None, "max_train_steps": 12}
+    )
+    train(quick_config(data, tmp_path / "graphed", **options))
+    train(quick_config(data, tmp_path / "eager", gradient_checkpointing=True, **options))
+    assert_same_run(tmp_path / "graphed", tmp_path / "eager", 12)
+    conditions = {"condition_image": data} if kind == "paired" else {}
+    config = DistillConfig(output_dir=tmp_path / "student", max_train_steps=5, train_batch_size=4, **conditions)
+    distill(tmp_path / "graphed", config)
+    given = {"condition_image": data / "000.png"} if kind == "paired" else {}
+    for model in ("graphed", "student"):
+        pipes = [load_pipeline(tmp_path / model, device=device) for device in ("cpu", "cuda")]
+        assert model == "student" or pipes[0].guide
+        np.testing.assert_allclose(
+            *(pipe(2, seeded(), 5, "np", precision="fp32", **given)[0] for pipe in pipes), atol=5e-3
+        )
+
+
+@pytest.fixture
+def cap_memory():
+    """Leave this process only so many more bytes."""
+
+    def cap(extra):
+        graphs.release_graphs()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(
+            (torch.cuda.memory_reserved() + extra) / torch.cuda.mem_get_info()[1]
+        )
+
+    yield cap
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("step", [2, 3, 5], ids=["eager", "capture", "later"])
+def test_a_run_that_runs_out_of_memory_goes_on_unchanged(step, cap_memory, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    data = write_pictures(tmp_path / "data", 8, (64, 64))
+    options = STEADY | {"train_batch_size": 128, "dropout": 0.0, "augment": False, "max_train_steps": 8}
+    train(quick_config(data, tmp_path / "roomy", **options))
+    at_step(monkeypatch, step, lambda: cap_memory(600e6))
+    train(quick_config(data, tmp_path / "tight", **options))
+    assert "To fit the memory, each batch of 128 runs in" in caplog.text
+    assert_same_run(tmp_path / "tight", tmp_path / "roomy", 8)
+
+
+def test_graphs_share_their_memory_and_a_finished_run_keeps_none(pictures, tmp_path):
+    gc.collect()
+    graphs.release_graphs()
+    x, kept, reserved = torch.ones(2**20, device="cuda"), [], []
+    for factor in (2.0, 3.0):
+        kept.append(graph := graphs.Graph(x.device))
+        for _ in range(graphs.EAGER_CALLS + 1):
+            assert graph.run(lambda x, factor=factor: (x.repeat(64) * factor).mean(), x) == factor
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[1] - reserved[0] < 2**26
+    train(quick_config(pictures, tmp_path))
+    assert not graphs._recordings
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_loop_of_ones_own_learns_under_autocast_and_loss_scaling(dtype):
+    torch.manual_seed(0)
+    unet = create_unet("tiny", 8)
+    model, optimizer, scaler = optimize_unet(unet).cuda(), create_optimizer(unet), torch.amp.GradScaler()
+    images, scheduler, losses = torch.full((16, 3, 8, 8), 0.5, device="cuda"), DDPMScheduler(), []
+    for _ in range(60):
+        with torch.autocast("cuda", dtype):
+            losses.append(training_loss(model, scheduler, images))
+        scaler.scale(losses[-1]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert sum(losses[-5:]) < sum(losses[:5]) / 4

@@ -152,7 +152,8 @@ def test_all_processes_hold_the_same_weights_after_every_step_on_both_paths(pict
     (tmp_path / "program.py").write_text(f"""
 import os, torch, ddpm_hf
 from accelerate.utils import gather_object
-from ddpm_hf.models.execution import Graph, fingerprint
+from ddpm_hf.models.execution import fingerprint
+from ddpm_hf.runtime.graphs import Graph
 from ddpm_hf.training import step
 take, seen = step.Stepper.step, []
 def watched(self, *position):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support import WEIGHTS, cli, make_pipeline, quick_config, quick_flags, refusal, seeded, whole_state, write_pictures
 
 from ddpm_hf import DDPMPipeline, InputError, create_unet, train
-from ddpm_hf.models.execution import Graph
+from ddpm_hf.runtime.graphs import Graph
 from ddpm_hf.training import muon, optimizers
 from ddpm_hf.training.denoising import DenoisingTask
 from ddpm_hf.training.optimizers import EmaSchedule, RateSchedule
@@ -162,12 +162,11 @@ def test_the_rate_never_jumps(warmup):
 
 
 def test_muon_moves_a_kernel_along_its_gradients_orthogonal_factor():
-    kernel = torch.zeros(8, 4, 3, 3, requires_grad=True)
+    layer = torch.nn.Conv2d(4, 8, 3, bias=False)
+    kernel = torch.nn.init.zeros_(layer.weight)
     kernel.grad = torch.randn(kernel.shape, generator=seeded())
     u, _, v = torch.linalg.svd(kernel.grad.flatten(1), full_matrices=False)
-    optimizer = muon.Muon([kernel], 0.9, 0.0, torch.float32)
-    optimizer.param_groups[0]["lr"] = 1.0
-    optimizer.step()
+    muon.create_optimizer(layer, 1.0).step()
     assert torch.cosine_similarity(-kernel.flatten(), (u @ v).flatten(), dim=0) > 0.97
     assert float(kernel.detach().square().mean().sqrt()) == pytest.approx(muon.UPDATE_RMS, rel=0.3)
 

@@ -18,13 +18,16 @@ __all__ = [
     "TrainConfig",
     "TrainResult",
     "TrainState",
+    "create_optimizer",
     "create_unet",
     "distill",
     "evaluate",
     "load_pipeline",
+    "optimize_unet",
     "push",
     "sample",
     "train",
+    "training_loss",
 ]
 
 # Names load on first use, so that `ddpm-hf --help` answers without importing torch.
@@ -49,6 +52,9 @@ _HOMES = {
     "TrainResult": "training.run",
     "TrainState": "training.callbacks",
     "sample": "pipeline.sample",
+    "create_optimizer": "training.muon",
+    "optimize_unet": "models.execution",
+    "training_loss": "training.loss",
 }
 
 if TYPE_CHECKING:
@@ -59,12 +65,15 @@ if TYPE_CHECKING:
     from .evaluation.scores import evaluate
     from .hub.upload import push
     from .models.conditioning import Conditioning
+    from .models.execution import optimize_unet
     from .pipeline.loading import load_pipeline
     from .pipeline.pipeline import DDPMPipeline
     from .pipeline.sample import sample
     from .scheduler import DDPMScheduler
     from .training.callbacks import TrainCallback, TrainState
     from .training.distill import distill
+    from .training.loss import training_loss
+    from .training.muon import create_optimizer
     from .training.run import TrainResult
     from .training.train import train
     from .unet import create_unet

@@ -67,16 +67,11 @@ def server_reason(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocators, and oneDNN, say so in a RuntimeError."""
-    signs = (
-        "out of memory",
-        "can't allocate memory",
-        "not enough memory",
-        "bad_alloc",
-        "could not create a primitive$",
-    )
+    """Tell whether memory ran out. PyTorch's allocators, oneDNN and CUDA's libraries each say so in their own words."""
+    signs = r"out.of.(device.)?memory|can't allocate memory|not enough memory|bad_alloc|alloc(ation)?_failed"
+    signs += "|could not create a primitive$"
     return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and bool(re.search("|".join(signs), str(error)))
+        isinstance(error, RuntimeError) and bool(re.search(signs, str(error), re.IGNORECASE))
     )
 
 

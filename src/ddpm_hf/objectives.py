@@ -1,6 +1,7 @@
 """Training losses and the terms of the variational bound, each one value for each picture."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from .diffusion import Diffusion, Gaussian, Prediction
 from .diffusion.process import per_picture
 from .errors import InputError, check_choice, flag
+from .runtime.devices import send
 
 LOSSES = ("balanced", "simple", "bound", "hybrid")
 # `balanced` draws t in proportion to ᾱ, which weights v's error as L_simple weights ε's. On top come a floor,
@@ -75,6 +77,16 @@ def stable_target(
     return x0 + shift.view_as(x0), noise - (signal / spread * shift).view_as(noise)
 
 
+def plain_loss(prediction_type: str, learns_variance: bool) -> str:
+    """Name the loss that the papers train such a network with."""
+    return "bound" if prediction_type == "mu" else "hybrid" if learns_variance else "simple"
+
+
+def fastest_loss(prediction_type: str, learns_variance: bool) -> str:
+    """Name the loss with which such a network learns soonest."""
+    return "balanced" if prediction_type == "v_prediction" else plain_loss(prediction_type, learns_variance)
+
+
 @dataclass(frozen=True)
 class Objective:
     """A loss, and the distribution of timesteps that it is averaged over.
@@ -105,12 +117,30 @@ class Objective:
         density = self.diffusion.alpha_bar(t) + BALANCED_FLOOR + bump
         return density.cumsum(0) / density.sum()
 
-    def timesteps(self, count: int, generator: torch.Generator) -> Tensor:
+    def timesteps(self, count: int, generator: torch.Generator | None) -> Tensor:
         if self.loss != "balanced":
             return torch.randint(len(self.diffusion), (count,), generator=generator)
         # Stratified: evenly spaced quantiles under one random shift.
         quantiles = (torch.arange(count) + torch.rand((), generator=generator, dtype=torch.float64)) / count
         return torch.searchsorted(self._cumulative, quantiles).clamp(max=len(self.diffusion) - 1)
+
+    def denoising_loss(
+        self,
+        network: Callable[[Tensor, Tensor], Tensor],
+        x0: Tensor,
+        t: Tensor,
+        noise: Tensor,
+        references: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """Algorithm 1: noise each picture, and measure how well `network(x_t, t)` undoes that.
+
+        `references` are the last two arguments of `stable_target`.
+        """
+        x_t = self.diffusion.q_sample(x0, t, noise)
+        output = network(x_t, send(t, x_t.device))
+        if references:
+            x0, noise = stable_target(self.diffusion, x0, x_t, noise, t, *references)
+        return self(output, x0, x_t, noise, t).mean()
 
     def __call__(self, output: Tensor, x0: Tensor, x_t: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         diffusion = self.diffusion

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial, update_wrapper
 from typing import Any, TextIO
 
 from .. import __version__
@@ -20,20 +21,24 @@ from ..errors import InputError, RunError, first_line, is_out_of_memory, speak_i
 from ..runtime.allocator import keep_freed_memory
 from ..runtime.exits import forgiving_output, launched_rank
 from . import evaluate, models, pictures
-from .arguments import Parser, Report, add_config, read_config
+from .arguments import Parser, Report, add_config, add_help, read_config
+from .short_help import SCREENS
 
 MODEL = {"metavar": "MODEL", "help": "a Hub id, a model folder, a run folder or one of its checkpoints"}
 DATA = {"metavar": "DATA", "nargs": "?", "help": "short for --dataset_name, which takes folders too"}
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(train: Callable[[TrainConfig], Any] | None = None) -> argparse.ArgumentParser:
     """Declare every command. Its function is called with its configs, and then its positional arguments but DATA."""
     parser = Parser(prog="ddpm-hf", description="Train, sample, score and share denoising diffusion models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(run: Callable[..., Report], *configs: type[Options], **positional: dict[str, Any]) -> None:
-        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__, add_help=False)
+        names = " ".join(syntax.get("metavar", name.upper()) for name, syntax in positional.items())
+        command.usage = f"%(prog)s {names} [flags]".replace("  ", " ")
+        add_help(command, SCREENS.get(run.__name__))
         for name, syntax in positional.items():
             command.add_argument(name, **syntax)
         for config in configs:
@@ -41,20 +46,23 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print one JSON object on stdout, all else on stderr")
 
         def call(args: argparse.Namespace) -> Report:
+            # argparse gives every word to a list, where the last is the data unless a flag names that.
+            if len(getattr(args, "models", ())) > 1 and not (args.data or args.dataset_name or args.train_data_dir):
+                args.data = args.models.pop()
             named = {name: getattr(args, name) for name in positional if name != "data"}
             return run(*(read_config(args, config) for config in configs), **named)
 
         command.set_defaults(run=call)
 
-    model_or_samples = MODEL | {"help": MODEL["help"] + "; or a folder of samples"}
+    scored = {"metavar": "MODEL...", "nargs": "+", "help": MODEL["help"] + "; or a folder of samples"}
     model_or_run = MODEL | {"help": MODEL["help"] + "; for loss, a run folder"}
     kind = {"choices": pictures.FIGURES, "help": "progressive also writes a GIF; rate-distortion needs data"}
     others = {"metavar": "RUN", "nargs": "*", "help": "for loss, more run folders to compare"}
     add(models.demo, models.DemoOptions)
     add(models.inspect, models.InspectOptions, data=DATA)
-    add(models.train, TrainConfig, models.ScriptOptions, data=DATA)
+    add(update_wrapper(partial(models.train, train), models.train), TrainConfig, models.ScriptOptions, data=DATA)
     add(pictures.sample, SampleConfig, model=MODEL)
-    add(evaluate.evaluate, evaluate.EvaluateOptions, model=model_or_samples, data=DATA)
+    add(evaluate.evaluate, evaluate.EvaluateOptions, models=scored, data=DATA)
     add(models.distill, DistillConfig, model=MODEL)
     add(models.tune, models.TuneOptions, model=MODEL)
     add(pictures.figure, pictures.FigureOptions, kind=kind, model=model_or_run, others=others)
@@ -75,11 +83,11 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line, print its result, and return the exit code."""
+def main(argv: Sequence[str] | None = None, train: Callable[[TrainConfig], Any] | None = None) -> int:
+    """Run a command line, print its result, and return the exit code. A script may give its own `train`."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not exist in a console's code page
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = build_parser().parse_args(argv)
+    args = build_parser(train).parse_args(argv)
     with forgiving_output():
         outcome = _run(args)
     if isinstance(outcome, int):
@@ -90,16 +98,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     is_printed = _finish(sys.stdout, f"{text}\n")
     _finish(sys.stderr, "" if is_printed else "ddpm-hf: cannot write the result to stdout\n")
     return 0 if is_printed or outcome.is_on_disk else 1
-
-
-class _BesideBars(logging.Handler):
-    """Prints log lines without breaking a progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm.auto import tqdm
-
-        with tqdm.external_write_mode(sys.stderr):
-            print(self.format(record), file=sys.stderr, flush=True)
 
 
 def _tune_process(computes: bool) -> None:
@@ -118,8 +116,11 @@ def _tune_process(computes: bool) -> None:
 
 def _run(args: argparse.Namespace) -> Report | int:
     """Run the command, and return the report to print or else the exit code."""
+    from ..runtime.progress import BesideBars
+
     speaks = launched_rank() == 0
-    logger, handler = logging.getLogger("ddpm_hf"), _BesideBars()
+    logger, handler = logging.getLogger("ddpm_hf"), BesideBars()
+    level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if speaks else logging.ERROR)
     _tune_process(computes="device" in args)
@@ -140,6 +141,7 @@ def _run(args: argparse.Namespace) -> Report | int:
     finally:
         speak_in_flags(False)
         logger.removeHandler(handler)
+        logger.setLevel(level)
     return report if speaks else 0
 
 

@@ -22,8 +22,25 @@ class Report(NamedTuple):
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, without the usage."""
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.suggest_on_error = True
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def add_help(parser: argparse.ArgumentParser, screen: str | None) -> None:
+    """Add `--help` with every flag, and `-h`, which prints `screen` if there is one."""
+
+    class ShortHelp(argparse.Action):
+        def __call__(self, *given: Any, **options: Any) -> None:
+            print(f"{screen}\n\n--help lists every flag.")
+            parser.exit()
+
+    if screen:
+        parser.add_argument("-h", action=ShortHelp, nargs=0, help="show examples and the main flags")
+    parser.add_argument(*["-h"] * (not screen), "--help", action="help", help="show every flag")
 
 
 def add_config(parser: argparse.ArgumentParser, config: type[Options]) -> None:

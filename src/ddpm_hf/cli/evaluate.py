@@ -20,8 +20,11 @@ class EvaluateOptions(EvaluationConfig):
     write_card: bool = option(False, "record the scores in the model card's metadata", group="scores")
 
 
-def evaluate(config: EvaluateOptions, model: str) -> Report:
-    """Score a model, or a folder of samples, against data."""
+def evaluate(config: EvaluateOptions, models: list[str]) -> Report:
+    """Score a model or a folder of samples against data, or compare several."""
+    if len(models) > 1:
+        return _compare(config, models)
+    (model,) = models
     if not config.write_card or launched_rank() != 0:
         return _report(ddpm_hf.evaluate(model, config))
     from ..hub.card import CardText
@@ -41,6 +44,19 @@ def evaluate(config: EvaluateOptions, model: str) -> Report:
             logger.warning("%s", "\n".join(report.lines))
             raise RunError(f"cannot write the card, which is unchanged; the scores are above: {error}") from error
     return report
+
+
+def _compare(config: EvaluateOptions, models: list[str]) -> Report:
+    from ..evaluation.results import NOISE_NOTE
+
+    if config.write_card:
+        raise InputError("--write_card takes one model at a time")
+    comparison = ddpm_hf.evaluate(models, config)
+    rows = comparison.rows()
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    methods = dict.fromkeys(f"{name}: {_method(score)}" for each in comparison.values() for name, score in each.items())
+    return Report(comparison, [*lines, "", NOISE_NOTE, *methods])
 
 
 def _write_scores(folder: Any, name: str, scores: dict[str, dict[str, Any]]) -> None:
@@ -79,7 +95,9 @@ def _method(score: dict[str, Any]) -> str:
 
 
 def _lines(name: str, score: dict[str, Any]) -> list[str]:
-    value = f"{score['value']:.1%}" if name == "copies" else f"{score['value']:.5g}"
+    from ..evaluation.results import format_value
+
+    value = format_value(name, score["value"])
     error = f" ± {score['standard_error']:.3f}" if score.get("standard_error") else ""
     lines = [f"{name}: {value}{error} on {score['data']} {score['split']} ({_method(score)})"]
     remarks = [f"{score['better']} is better"]
@@ -90,7 +108,8 @@ def _lines(name: str, score: dict[str, Any]) -> list[str]:
     if "baseline" in score:
         remarks.append(f"the condition itself, resized, scores {score['baseline']:.5g}")
     if "floor" in score:
-        remarks.append(f"as many real pictures score {score['floor']:.5g}, which is the best to expect")
+        expected = "what to aim for" if name == "class_accuracy" else "the best to expect"
+        remarks.append(f"real pictures score {format_value(name, score['floor'])}, which is {expected}")
     if name == "copies":
         verdict = "the samples repeat the data" if score["is_copying"] else "the samples are new"
         remarks.append(f"real pictures score {score['chance']:.1%} by chance, so {verdict}")

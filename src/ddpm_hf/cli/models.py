@@ -1,6 +1,7 @@
 """The commands that make and publish a model: `demo`, `inspect`, `train`, `distill`, `tune` and `push`."""
 
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, fields
 from datetime import timedelta
@@ -116,12 +117,12 @@ class ScriptOptions(Options):
     local_rank: int | None = option(None, "--local_rank is not used; the launcher's LOCAL_RANK is")
 
 
-def train(config: TrainConfig, ignored: ScriptOptions) -> Report:
+def train(own: Callable[[TrainConfig], Any] | None, config: TrainConfig, ignored: ScriptOptions) -> Report:
     """Train a model on your pictures."""
     for spec in fields(ignored):
         if getattr(ignored, spec.name) is not spec.default:
             logger.info("Note: %s", spec.metadata["help"])
-    return _report_run(ddpm_hf.train(config))
+    return _report_run((own or ddpm_hf.train)(config))
 
 
 def distill(config: DistillConfig, model: str) -> Report:

@@ -17,7 +17,7 @@ class SampleConfig(ModelOptions, SamplingOptions):
     )
     output_dir: str | Path = option("samples", "the folder for the pictures")
     overwrite_output_dir: bool = option(False, "replace earlier pictures there")
-    class_labels: list[str] | None = option(None, "class names or numbers, taken in turn")
+    class_labels: list[str] | None = option(None, "class names or numbers, taken in turn, or `all`")
     condition_image: str | Path | None = option(None, "for a paired model: a picture, or a folder of them")
     image: str | Path | None = option(None, "a picture to start from", group="editing")
     strength: float | None = option(None, "0 keeps the picture and 1 ignores it (default: 0.5, or 1 with a mask)")
@@ -26,11 +26,12 @@ class SampleConfig(ModelOptions, SamplingOptions):
 
 
 INCEPTION_METRICS = ("fid", "is", "kid")
-DINO_METRICS = ("fd_dinov2", "kid_dinov2", "precision", "recall", "nearest")
+DINO_METRICS = ("fd_dinov2", "kid_dinov2", "precision", "recall", "nearest", "class_accuracy")
 PAIRED_METRICS = ("psnr", "fd_dinov2")
 METRICS = ("bpd", "copies", "psnr", *INCEPTION_METRICS, *DINO_METRICS)
-SUMMARY = ("bpd", "fd_dinov2", "copies")
-HIGHER_IS_BETTER = ("psnr", "is", "precision", "recall", "nearest")
+SUMMARY = ("bpd", "fd_dinov2", "class_accuracy", "copies")
+SHARES = ("copies", "class_accuracy")
+HIGHER_IS_BETTER = ("psnr", "is", "precision", "recall", "nearest", "class_accuracy")
 SMALL_DINO = "facebook/dinov2-small"
 PUBLISHED_DINO = "facebook/dinov2-large"
 

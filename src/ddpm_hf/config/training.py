@@ -86,7 +86,9 @@ class RunConfig(ModelOptions, HubOptions):
     logger: str | None = option(None, "one of Accelerate's trackers, such as tensorboard or wandb", resume="kept")
     logging_dir: str | Path = option("logs", "the tracker's folder, inside --output_dir", resume="kept")
     tracker_project_name: str = option("ddpm-hf", "the tracker's project", resume="kept")
-    run_name: str | None = option(None, "the run's name in wandb or MLflow", resume="kept")
+    run_name: str | None = option(
+        None, "the run's name in wandb or MLflow, and its card's title until it is pushed", resume="kept"
+    )
 
     push_to_hub: bool = option(False, "upload the model and its card at the end", group="publishing")
     license: str | None = option(None, "the model's licence for the card, such as mit", resume="kept")

@@ -67,6 +67,10 @@ class Pictures:
         """The same for the same pictures in any order."""
         return xxhash.xxh3_64_hexdigest(np.unique(self.hashes).tobytes())
 
+    def short_hashes(self, indices: np.ndarray) -> list[str]:
+        """Return 48 bits of each picture's hash, which are enough to know it again among millions."""
+        return [f"{value >> 16:012x}" for value in self.hashes[indices].tolist()]
+
     def spread(self, count: int) -> "Pictures":
         """At most `count` of them, evenly spaced."""
         if count >= len(self):

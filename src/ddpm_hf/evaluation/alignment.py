@@ -19,6 +19,7 @@ ALIGNED_SIDE = 16
 ITERATIONS = 6
 LARGEST_STEP = 0.1
 DAMPING = 1e-3
+RELATIVE_DAMPING = 1e-5  # a constant alone is lost in rounding beside large values, as in an untrained model's latents
 
 # Any pose that training teaches lies near enough to one of these for `refine` to reach it.
 TURNS = 24
@@ -88,7 +89,8 @@ def refine(x: Tensor, targets: Tensor, poses: Tensor) -> Tensor:
         wanted = (targets * overlap).flatten(1)
         error = wanted - normalise(moved) * wanted.norm(dim=1, keepdim=True)
         jacobian = (slopes * overlap[:, None]).flatten(2)
-        step = torch.linalg.solve(jacobian @ jacobian.mT + DAMPING * torch.eye(4), jacobian @ error[:, :, None])
+        damping = DAMPING + RELATIVE_DAMPING * jacobian.square().sum((1, 2), keepdim=True)
+        step = torch.linalg.solve(jacobian @ jacobian.mT + damping * torch.eye(4), jacobian @ error[:, :, None])
         zoom, turn, *shift = step[:, :, 0].clamp(-LARGEST_STEP, LARGEST_STEP).T
         poses = poses @ _pose(1 + zoom, turn, *shift)
     return poses

@@ -14,7 +14,8 @@ from ..config.sampling import PUBLISHED_DINO
 from ..errors import InputError, first_line, flag, require_extra
 from ..images import to_pixels
 from ..models.execution import fingerprint
-from ..runtime.devices import Splitter, autocast, exact_fp32
+from ..runtime.devices import autocast, exact_fp32
+from ..runtime.graphs import Splitter
 from ..runtime.names import locate
 
 DINO_SIDE = 224  # as in Stein et al. 2023

@@ -1,6 +1,6 @@
 """Scores on single pictures that a model was not trained on: the bound, and those of a paired model."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..pipeline.sample import Series, default_batch_size
 from ..runtime.devices import compute_dtype
 from . import statistics
 from .features import dinov2
-from .samples import Scores, Scoring, Tick, class_labels, describe_data, needs_labels, over_pictures
+from .samples import Measured, Scoring, Tick, class_labels, describe_data, needs_labels, over_pictures
 
 PREFERRED_SPLITS = ("test", *HELD_OUT_SPLITS, "train")
 DEFAULT_BOUND_PICTURES = 64
@@ -38,11 +38,16 @@ class Selection(NamedTuple):
 def select(scoring: Scoring, pipeline: DDPMPipeline, source: Source, count: int, seeks_withheld: bool) -> Selection:
     """Choose up to `count` pictures: of a test split, or else those that the model's run withheld, or else any."""
     is_unseen = source.split in HELD_OUT_SPLITS
-    digest = pipeline.info.history.data_digest
-    if digest and seeks_withheld and not is_unseen:
-        pictures = scoring.read(source, pipeline)
-        if pictures.digest.startswith(digest):  # the very pictures that the run had
+    history = pipeline.info.history
+    if (history.withheld or history.data_digest) and seeks_withheld and not is_unseen:
+        as_trained = replace(scoring, config=replace(scoring.config, center_crop=history.center_crop is not False))
+        pictures = as_trained.read(source, pipeline)
+        withheld = pictures.distinct[
+            np.isin(pictures.short_hashes(pictures.distinct), (history.withheld or "").split())
+        ]
+        if history.data_digest and pictures.digest.startswith(history.data_digest):
             withheld = withheld_indices(pictures)
+        if len(withheld):
             return Selection(source, pictures, withheld[evenly_spaced(len(withheld), count)], True)
     part = source.head(count)
     pictures = scoring.read(part, pipeline)
@@ -70,10 +75,11 @@ def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, see
     measured = over_pictures(scoring.processes, job, len(indices), batch_size, "Bound", estimator.evaluations)
     bound = asdict(estimator.summarise(measured))
     about = {"conditional": conditional, "held_out": is_held_out}
+    about |= scoring.noise(lambda kept: estimator.summarise(measured[kept]).bpd, len(measured))
     return {"value": bound.pop("bpd"), **bound, **about, **describe_data(source, pictures)}
 
 
-def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> Scores:
+def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> Measured:
     """Score a paired model's samples against the true targets, beside the plain baseline."""
     config, device = scoring.config, scoring.processes.device
     names = list(PAIRED_METRICS) if config.metrics is None else config.names
@@ -110,10 +116,14 @@ def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> S
     about = {"count": len(indices), "real_count": len(indices), "sampler": config.sampler, "steps": series.steps}
     about |= {"held_out": is_held_out, **describe_data(source, pictures)}
     scores = {"psnr": {"value": float(ours[:, 0].mean()), "baseline": float(plain[:, 0].mean()), **about}}
+    scores["psnr"] |= scoring.noise(lambda kept: float(ours[kept, 0].mean()), len(ours))
     if network:
         value, baseline = (statistics.frechet_distance(side[:, 1:], real[:, 1:]) for side in (ours, plain))
         method = {"feature_network": network.name, "comparable": False}
         scores["fd_dinov2"] = {"value": value, "baseline": baseline, **about, **method}
+        scores["fd_dinov2"] |= scoring.noise(
+            lambda kept: statistics.frechet_distance(ours[kept, 1:], real[kept, 1:]), len(ours)
+        )
     return {name: scores[name] for name in names if name in scores}
 
 

@@ -1,5 +1,6 @@
 """Sample quality: samples against real pictures, in the features of one or two networks."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,21 +25,21 @@ from ..runtime.storage import cache_root, new_cache_folder
 from . import statistics
 from .copies import COPY_RATIOS, CopyDetector
 from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
-from .samples import Samples, Scores, Scoring, Tick, over_pictures
+from .samples import Measured, Samples, Scoring, Tick, over_pictures
 
 PUBLISHED_COUNT = 50_000
-OWN_PROTOCOL = ("precision", "recall", "nearest")
+OWN_PROTOCOL = ("precision", "recall", "nearest", "class_accuracy")
 GRID_ROWS = 8
 GRID_NEIGHBOURS = 5
 Networks = list[tuple[FeatureNetwork, list[str]]]
 
 
-def load_networks(config: EvaluationConfig, device: torch.device) -> Networks:
+def load_networks(config: EvaluationConfig, device: torch.device, has_classes: bool) -> Networks:
     """Load each network that is needed, with the metrics that it serves."""
     networks = []
     if names := [name for name in config.names if name in INCEPTION_METRICS]:
         networks.append((inception(config.inception_weights, device), names))
-    if names := [name for name in config.names if name in DINO_METRICS]:
+    if names := [name for name in config.names if name in DINO_METRICS and (has_classes or name != "class_accuracy")]:
         dtype = compute_dtype(config.precision, device)
         networks.append((dinov2(config.dinov2_model or PUBLISHED_DINO, device, dtype), names))
     return networks
@@ -69,14 +70,16 @@ def real_features(
     return features
 
 
-def score_samples(scoring: Scoring, samples: Samples, searched: Pictures, real: Pictures, networks: Networks) -> Scores:
+def score_samples(
+    scoring: Scoring, samples: Samples, searched: Pictures, real: Pictures, networks: Networks
+) -> Measured:
     """Look for copies among all of `searched`, and measure the metrics of `networks` against the `real` ones.
 
     For a summary, as many real pictures as there are samples are set apart and scored as the samples are.
     """
     config, processes = scoring.config, scoring.processes
     # A picture's duplicate would be its nearest neighbour, at a distance of nothing.
-    usable = len(real.distinct) if {*OWN_PROTOCOL} & {*config.names} else len(real)
+    usable = len(real.distinct) if {*OWN_PROTOCOL} & {name for _, names in networks for name in names} else len(real)
     if networks and min(samples.count, usable) <= statistics.NEIGHBOURS:
         raise InputError(
             f"scores need at least 4 samples and 4 different real pictures; got {samples.count} and {usable}"
@@ -97,14 +100,12 @@ def score_samples(scoring: Scoring, samples: Samples, searched: Pictures, real: 
         verdict = detector.judge(of_samples[-1])
         measured: dict[str, Any] = {"value": verdict.share, "chance": verdict.chance, "is_copying": verdict.is_copying}
         scores["copies"] = measured | about | {"real_count": len(searched)}
+        scores["copies"] |= scoring.noise(lambda kept: detector.judge(of_samples[-1][kept]).share, samples.count)
     for (network, names), theirs, ours in zip(networks, of_real, of_samples):
         for name in names:
-            if name == "nearest":
-                measured = _nearest(samples, real, ours, theirs[real.distinct], config, processes.is_main)
-            elif config.metrics is None:
-                measured = _beside_floor(name, ours, theirs)
-            else:
-                measured = {"value": _measure(name, ours, theirs[real.distinct] if name in OWN_PROTOCOL else theirs)}
+            measure, measured = _scorer(name, scoring, samples, real, ours, theirs)
+            measured["value"] = measure(torch.ones(len(ours), dtype=torch.bool))
+            measured |= scoring.noise(measure, len(ours))
             caveats = find_caveats(name, network, min(samples.count, len(real)))
             note = f"Not comparable with published scores: {'; '.join(caveats)}" if caveats else None
             method = {"real_count": len(real), "feature_network": network.name, "comparable": not caveats, "note": note}
@@ -112,11 +113,26 @@ def score_samples(scoring: Scoring, samples: Samples, searched: Pictures, real: 
     return scores
 
 
-def _beside_floor(name: str, ours: Tensor, theirs: Tensor) -> dict[str, Any]:
-    order = torch.randperm(len(theirs), generator=torch.Generator().manual_seed(0))
-    apart, reference = theirs[order[: len(ours)]], theirs[order[len(ours) :]]
-    value, floor = (_measure(name, side, reference) for side in (ours, apart))
-    return {"value": value, "floor": floor, "real_count": len(reference)}
+def _scorer(
+    name: str, scoring: Scoring, samples: Samples, real: Pictures, ours: Tensor, theirs: Tensor
+) -> tuple[Callable[[Tensor], float], dict[str, Any]]:
+    """Return a function that scores the samples that a mask keeps, and what else there is to say of the metric."""
+    theirs = theirs[real.distinct] if name in OWN_PROTOCOL else theirs
+    about: dict[str, Any] = {}
+    if name == "nearest":
+        ratios, sheet = _nearest(samples, real, ours, theirs, scoring.config, scoring.processes.is_main)
+        return lambda kept: float(ratios[kept].median()), {"sheet": sheet}
+    if name == "class_accuracy":
+        asked, labels = torch.as_tensor(samples.labels), torch.from_numpy(real.labels[real.distinct])
+        theirs, labels = theirs[labels >= 0], labels[labels >= 0]
+        is_right = (statistics.classify(ours, theirs, labels) == asked).float()
+        floor = (statistics.classify(theirs, theirs, labels, leave_out=True) == labels).float().mean()
+        return lambda kept: float(is_right[kept & (asked >= 0)].mean()), {"floor": float(floor)}
+    if scoring.config.metrics is None:
+        order = torch.randperm(len(theirs), generator=torch.Generator().manual_seed(0))
+        apart, theirs = theirs[order[: len(ours)]], theirs[order[len(ours) :]]
+        about = {"floor": _measure(name, apart, theirs), "real_count": len(theirs)}
+    return lambda kept: _measure(name, ours[kept], theirs), about
 
 
 def find_caveats(metric: str, network: FeatureNetwork, count: int) -> list[str]:
@@ -143,8 +159,8 @@ def _measure(name: str, ours: Tensor, theirs: Tensor) -> float:
 
 def _nearest(
     samples: Samples, real: Pictures, ours: Tensor, theirs: Tensor, config: EvaluationConfig, draws: bool
-) -> dict[str, Any]:
-    """Draw the likeliest copies beside their nearest real pictures. The value is 0 for copies and near 1 for none."""
+) -> tuple[Tensor, str | None]:
+    """Return each sample's distance from the data, 0 for a copy and near 1 if new, and a grid of likeliest copies."""
     distances, neighbours = statistics.nearest(ours, theirs, GRID_NEIGHBOURS)
     among_real = statistics.nearest(theirs, theirs, 2)[0][:, 1].median().clamp(min=1e-12)
     suspects, file = distances[:, 0].argsort()[:GRID_ROWS], None
@@ -156,4 +172,4 @@ def _nearest(
                 for x, near in zip(drawn, neighbours[suspects])
             ]
             file = str(write_grid(grid(to_pil(torch.cat(rows)), len(rows[0])), config.output_dir, NEAREST))
-    return {"value": float(distances[:, 0].median() / among_real), "sheet": file}
+    return distances[:, 0] / among_real, file

@@ -23,9 +23,10 @@ from ..pipeline.sample import Series
 from ..runs.names import GRID
 from ..runtime.processes import Processes
 from ..runtime.progress import progress_bar
+from .results import jackknife
 
 DEFAULT_SAMPLES = 1000
-Scores = dict[str, dict[str, Any]]
+Measured = dict[str, dict[str, Any]]  # by metric
 Tick = Callable[[], object]
 Job = Callable[[np.ndarray, Tick], Tensor]
 
@@ -37,6 +38,11 @@ class Scoring:
     config: EvaluationConfig
     processes: Processes
     open: Callable[..., Source]  # the real data, given the options of `open_source`
+    compares: bool = False  # several models
+
+    def noise(self, measure: Callable[[Tensor], float], count: int) -> dict[str, Any]:
+        """Return what a comparison needs to know of a score's noise. `measure` scores the samples that a mask keeps."""
+        return {"jackknife": jackknife(measure, count)} if self.compares else {}
 
     def read(self, source: Source, pipeline: DDPMPipeline) -> Pictures:
         """Read real pictures as the model's training read its own."""
@@ -51,6 +57,7 @@ class Samples:
     batch: Callable[[Any], Tensor]  # by an array of numbers, in [-1, 1]
     batch_size: int
     origin: dict[str, Any]  # how they were made, for the report
+    labels: np.ndarray | None = None  # the data's class that each was asked to show, or -1
 
 
 def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -> Samples:
@@ -58,6 +65,7 @@ def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -
     count = config.num_images or DEFAULT_SAMPLES
     labels: list[Any] = []
     origin: dict[str, Any] = {}
+    quantiles = None
     if pipeline.class_names and source.class_names:
         quantiles = np.sort(source.labels)[((np.arange(count) + 0.5) * len(source) / count).astype(int)]
         labels, origin["classes"] = class_labels(pipeline, source, quantiles), "the data's"
@@ -67,7 +75,7 @@ def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -
         origin["classes"] = "none, as the data has none"
     series = Series(pipeline, config, labels)
     origin |= {"sampler": config.sampler, "steps": series.steps}
-    return Samples(count, series.pictures, series.batch_size, origin)
+    return Samples(count, series.pictures, series.batch_size, origin, quantiles)
 
 
 def of_folder(folder: str, data: Source, config: EvaluationConfig) -> tuple[Samples, Pictures]:

@@ -10,6 +10,7 @@ KID_SUBSETS = 100
 KID_SUBSET_SIZE = 1000
 NEIGHBOURS = 3
 INCEPTION_SPLITS = 10
+VOTERS = 5
 ROWS_AT_ONCE = 1024  # 200 MB of distances to 50,000 others
 
 
@@ -57,6 +58,16 @@ def nearest(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the distances from each row of `a` to its nearest rows of `b`, and their indices."""
     found = [block.topk(min(count, len(b)), largest=False) for block in _distances(a, b)]
     return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+
+
+def classify(points: Tensor, known: Tensor, labels: Tensor, leave_out: bool = False) -> Tensor:
+    """Return the label that most of each point's nearest `known` rows have. Of tied labels, the nearest wins.
+
+    With `leave_out` the points are the known rows themselves, and none votes for its own label.
+    """
+    votes = labels[nearest(points, known, VOTERS + leave_out)[1][:, int(leave_out) :]]
+    support = (votes[:, :, None] == votes[:, None, :]).sum(2)
+    return votes.gather(1, support.argmax(1, keepdim=True))[:, 0]
 
 
 def share_inside(points: Tensor, manifold: Tensor) -> float:

@@ -205,7 +205,7 @@ def _render_block(model: SavedModel, repo_id: str | None) -> str:
     classes = [str(name) for name in info.class_names or range(model.unet.get("num_class_embeds") or 0)]
     checked = training.copies.checked if training.copies else []
     return _template().render(
-        title=(repo_id or UNTITLED).rpartition("/")[2],
+        title=repo_id.rpartition("/")[2] if repo_id else training.run_name or UNTITLED,
         repo_id=repo_id or ".",
         model=model,
         value_range=describe_ranges(info.pictures.ranges if info.pictures else {}),

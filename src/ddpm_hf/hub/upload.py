@@ -323,7 +323,8 @@ def _prepare(repository: Repository, origin: Origin, staging: Path, pipeline: DD
             card = card.with_value(key, there.card.metadata.get(key))
     (staging / README).write_bytes(str(card).encode())
     weights = checksum(staging / WEIGHTS) if (staging / WEIGHTS).exists() else None
-    info = replace(model.info, published=Published(_card_digest(card), weights, _extras(staging)))
+    training = model.info.training and replace(model.info.training, run_name=None)
+    info = replace(model.info, training=training, published=Published(_card_digest(card), weights, _extras(staging)))
     (staging / UNET_CONFIG).write_text(json.dumps(model.unet | {KEY: info.to_notes()}, indent=2, sort_keys=True) + "\n")
     repository.check_replaceable(there, replace(model, info=info), card)
     return there

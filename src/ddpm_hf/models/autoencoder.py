@@ -10,7 +10,8 @@ from diffusers import AutoencoderKL
 from torch import Tensor
 
 from ..errors import InputError, first_line
-from ..runtime.devices import Splitter, autocast, bf16_or_fp32, exact_fp32
+from ..runtime.devices import autocast, bf16_or_fp32, exact_fp32
+from ..runtime.graphs import Splitter
 from ..runtime.names import locate
 
 # Pixels at once. On a CPU more would only leave the cache.

@@ -49,6 +49,7 @@ class Training:
     """How a model was trained. Its card is filled in from this, and both are published."""
 
     run: str | None = None  # the same command on the same inputs repeats it
+    run_name: str | None = None  # the card's title until the model is pushed, and left out of a push
     recipe: str | None = None
     loss: str | None = None
     optimizer: str | None = None
@@ -67,7 +68,9 @@ class Training:
 
     dataset_id: str | None = None
     pictures: int | None = None
-    data_digest: str | None = None  # if pictures were held out of the training split
+    withheld: str | None = None  # short hashes of the pictures that were held out of the training split
+    data_digest: str | None = None  # of all the pictures, which release 0.2.0 stored in place of that
+    center_crop: bool | None = None
     credit: str | None = None
     sources: list[PictureSet] = field(default_factory=list)
     copies: Verdict | None = None

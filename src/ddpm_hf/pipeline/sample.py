@@ -15,7 +15,7 @@ from ..config.options import SAMPLERS, SamplingOptions
 from ..config.sampling import SampleConfig
 from ..data.pairs import condition_files
 from ..images import grid, to_unit
-from ..models.classes import ClassIndex, find_classes, label_rows
+from ..models.classes import ClassIndex, every_class, find_classes, label_rows
 from ..runs.pictures import PictureFolder, numbered_stems
 from ..runtime.names import same_spelling
 from ..runtime.progress import progress_bar
@@ -23,6 +23,7 @@ from ..runtime.seeds import Purpose, addressed_generator
 from .loading import open_model
 from .pipeline import DDPMPipeline, in_turn
 
+ALL = "all"  # as the only class label, unless a class has that name
 DEFAULT_COUNT = 16  # a grid of 4 by 4
 # Pixels in a batch that keeps the device busy.
 CPU_BATCH_PIXELS = 2**16
@@ -129,12 +130,13 @@ def sample(model: str | os.PathLike | DDPMPipeline, config: SampleConfig | None 
     config = config or SampleConfig()
     with PictureFolder(config.output_dir) as folder:
         conditions = condition_files(config.condition_image) if config.condition_image else {}
-        count = config.num_images or len(conditions) or DEFAULT_COUNT
+        pipeline = open_model(model, config)
+        labels = _read_labels(pipeline, config.class_labels or [])
+        turn = len(labels) if config.class_labels == [ALL] else 1  # every class comes equally often
+        count = config.num_images or len(conditions) or math.ceil(DEFAULT_COUNT / turn) * turn
         stems = _named_after(list(conditions), count) if conditions else numbered_stems(count)
         folder.protect([config.image, config.mask_image, *conditions.values()])
         folder.check_room(stems, config.overwrite_output_dir, labelled=bool(config.class_labels))
-        pipeline = open_model(model, config)
-        labels = _read_labels(pipeline, config.class_labels or [])
         editing = {name: getattr(config, name) for name in ("image", "strength", "mask_image", "resamples")}
         series = Series(pipeline, config, labels, list(conditions.values()), editing)
         encoding = pipeline.encoding
@@ -157,6 +159,8 @@ def _named_after(stems: list[str], count: int) -> list[str]:
 def _read_labels(pipeline: DDPMPipeline, given: list[Any]) -> list[ClassIndex]:
     """Find the classes that were asked for. Commas separate them too, unless a class has one in its name."""
     names = set(map(same_spelling, pipeline.class_names))
+    if given == [ALL] and names and ALL not in names:
+        return every_class(pipeline.unet)
     words = [word for text in map(str, given) for word in ([text] if same_spelling(text) in names else text.split(","))]
     return find_classes(pipeline.class_names, words)
 

@@ -1,8 +1,9 @@
-"""Choosing a device and a precision, and moving tensors there in batches that fit."""
+"""Choosing a device and a precision, and moving tensors there."""
 
+import logging
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from accelerate.utils import parse_flag_from_env
 from torch import Tensor
 
 from ..config.options import PRECISIONS
-from ..errors import InputError, check_choice, first_line, flag, is_out_of_memory
+from ..errors import InputError, check_choice, first_line, flag
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -18,19 +21,38 @@ FIRST_TENSOR_CORES = (7, 0)  # the CUDA capability from which fp16 is faster tha
 
 
 def best_device() -> torch.device:
-    if parse_flag_from_env("ACCELERATE_USE_CPU"):
+    """Return the accelerator if there is one that this PyTorch has kernels for, and otherwise the CPU."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    if found is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
         return torch.device("cpu")
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return _start(found)
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise InputError(f"cannot use {found}: {first_line(error)}; try {flag('device', 'cpu')}") from error
+        logger.warning("This build of PyTorch has no kernels for this GPU, so the CPU is used. Install one that has")
+        return torch.device("cpu")
 
 
 def find_device(asked: str | torch.device | None) -> torch.device:
-    """The device that was asked for, proven to work, or else the best at hand."""
+    """Return the device that was asked for, proven to work, or else the best at hand."""
     if asked is None:
         return best_device()
     try:
-        return torch.empty(1, device=asked).device
+        return _start(asked)
     except Exception as error:  # a misspelt name, a build without it and a missing card each fail their own way
         raise InputError(f"cannot use {flag('device', str(asked))}: {first_line(error)}") from error
+
+
+def _start(name: str | torch.device) -> torch.device:
+    """Run a first kernel on a device, and have it raise an error when its memory runs out."""
+    device = torch.ones(1, device=name).device
+    # The driver of Windows and WSL2 would spill into system memory, at a fraction of the speed.
+    can_spill = platform.system() == "Windows" or "microsoft" in platform.release().lower()
+    if device.type == "cuda" and can_spill and torch.cuda.get_per_process_memory_fraction(device) == 1:
+        free, total = torch.cuda.mem_get_info(device)
+        torch.cuda.set_per_process_memory_fraction((free + torch.cuda.memory_reserved(device)) / total, device)
+    return device
 
 
 def cpu_has(feature: str) -> bool:
@@ -97,26 +119,3 @@ def tensors_in(nested: Any) -> list[Tensor]:
     if isinstance(nested, tuple):
         return [tensor for part in nested for tensor in tensors_in(part)]
     return [nested] if isinstance(nested, Tensor) else []
-
-
-class Splitter:
-    """Takes at most `size` rows at once, and halves that for good whenever memory runs out."""
-
-    def __init__(self, size: int = 2**31) -> None:
-        self.size = size
-
-    def run(self, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        """`function(*inputs)`, whose tensors all have one row for each item."""
-        count = len(tensors_in(inputs)[0])
-        outputs: list[Tensor] = []
-        done = 0
-        while done < count:
-            size = min(self.size, count - done)
-            try:
-                outputs.append(function(*map_tensors(itemgetter(slice(done, done + size)), inputs)))
-                done += size
-            except (RuntimeError, MemoryError) as error:
-                if size == 1 or not is_out_of_memory(error):
-                    raise
-                self.size = (size + 1) // 2
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -73,6 +73,10 @@ class Interrupted(RunError):
         super().__init__(message)
         self.exit_code = 128 + signal_number
 
+    def _render_traceback_(self) -> list[str]:
+        """Show only the message in a notebook."""
+        return [f"Interrupted: {self}"]
+
 
 class StopRequest:
     """Turns Ctrl-C, SIGTERM and a closed terminal into a request to save and stop.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..config.options import DeviceOptions
 from ..errors import InputError, RunError, flag
-from .devices import find_device
+from .devices import best_device, find_device
 
 # The other processes wait while the first decodes the data.
 GROUP_TIMEOUT = timedelta(hours=2)
@@ -86,7 +86,7 @@ def start_processes(options: DeviceOptions) -> Processes:
         atexit.register(_leave_group)  # not sooner, since a script may start several jobs
     if launched > 1 and asked is not None and (asked.type != state.device.type or ":" in str(options.device)):
         raise InputError(f"the launcher gives each process its device, so leave out {flag('device', options.device)}")
-    device = asked if asked is not None and launched == 1 else state.device
+    device = find_device(state.device) if launched > 1 else asked or best_device()
     if device.type == "cpu":
         device = torch.device("cpu")  # Accelerate numbers it, which safetensors rejects
     elif device.type == "cuda" and device.index is not None:

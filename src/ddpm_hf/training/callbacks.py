@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import safetensors.torch
@@ -23,7 +23,7 @@ from ..errors import InputError, RunError, first_line
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.run_folder import RunFolder
 from ..runtime.exits import Extras
-from ..runtime.progress import progress_bar
+from ..runtime.progress import clock, is_in_notebook, progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -234,10 +234,6 @@ WARM_UP_STEPS = 3
 TIMED_SECONDS = 3
 
 
-def clock(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
-
-
 def announce(state: TrainState, message: str) -> None:
     logger.info("[%s] Step %s: %s", clock(state.seconds), f"{state.step:,}", message)
 
@@ -249,6 +245,8 @@ class Progress(TrainCallback):
         self.bar = None
         self.timed_from: tuple[int, float] | None = None  # a step and its time
         self.has_estimated = False
+        self.display_id = uuid4().hex  # of the preview in a notebook
+        self.has_displayed = False
 
     def on_train_begin(self, state: TrainState) -> None:
         self.first_step = state.step
@@ -272,7 +270,13 @@ class Progress(TrainCallback):
             announce(state, f"held-out loss {state.logs['held_out_loss']:.4f}")
 
     def on_preview(self, state: TrainState) -> None:
-        announce(state, f"new preview in {state.output_dir / 'previews'}")
+        if is_in_notebook():
+            from IPython.display import display
+
+            display(state.preview, display_id=self.display_id, update=self.has_displayed)
+            self.has_displayed = True
+        else:
+            announce(state, f"new preview in {state.output_dir / 'previews'}")
 
     def on_checkpoint(self, state: TrainState) -> None:
         announce(state, f"saved {state.checkpoint}")

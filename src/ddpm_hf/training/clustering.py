@@ -33,7 +33,7 @@ ITERATIONS = 25
 FEATURE_SIDE = 112  # half of DINOv2's own, for a quarter of the time
 
 
-def with_clusters(data: TrainingSet, pipeline: DDPMPipeline, run: Run[TrainConfig], is_asked: bool) -> TrainingSet:
+def with_clusters(data: TrainingSet, pipeline: DDPMPipeline, run: Run[TrainConfig]) -> TrainingSet:
     """Give each training picture its cluster, and a new model their offsets. Too few pictures get neither.
 
     A resumed run reads the clusters from its checkpoint, since other hardware rounds the features differently.
@@ -48,7 +48,7 @@ def with_clusters(data: TrainingSet, pipeline: DDPMPipeline, run: Run[TrainConfi
     distinct = data.indices[first]
     labels = torch.from_numpy(data.pictures.labels[distinct]) * bool(pipeline.class_names)
     counts = cluster_counts(labels)
-    features = _features(data, distinct, run, is_asked) if counts else None
+    features = _features(data, distinct, run) if counts else None
     if features is None:
         return data
     found, classes = run.processes.on_main(lambda: cluster_classes(features, labels, counts, run.config.seed))
@@ -63,7 +63,7 @@ def with_clusters(data: TrainingSet, pipeline: DDPMPipeline, run: Run[TrainConfi
     return replace(data, clusters=of_pictures)
 
 
-def _features(data: TrainingSet, indices: np.ndarray, run: Run[TrainConfig], is_asked: bool) -> Tensor | None:
+def _features(data: TrainingSet, indices: np.ndarray, run: Run[TrainConfig]) -> Tensor | None:
     """Return the features of some pictures, or None if any process cannot load the network."""
     config, processes = run.config, run.processes
     name = config.dinov2_model or SMALL_DINO
@@ -73,7 +73,7 @@ def _features(data: TrainingSet, indices: np.ndarray, run: Run[TrainConfig], is_
     except InputError as error:
         failures.append(str(error))
     if failures := processes.gather(failures):
-        if is_asked or config.dinov2_model:
+        if run.given.clusters or config.dinov2_model:
             raise InputError(f"{failures[0]}. To train without clusters, pass {flag('clusters', False)}")
         logger.warning("Training without clusters, which gives worse pictures: %s", failures[0])
         return None

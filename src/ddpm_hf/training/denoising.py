@@ -28,7 +28,7 @@ from ..models.conditioning import Conditioning, for_training
 from ..models.info import update_training
 from ..models.pairing import Pairing, resized
 from ..models.verdict import uncleared_sources
-from ..objectives import Objective, error_ratio, output_error, stable_target
+from ..objectives import Objective, error_ratio, output_error
 from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.sample import Series, default_batch_size
 from ..runtime.devices import send
@@ -165,17 +165,12 @@ class DenoisingTask(Task):
         return Batch(examples, self._reference_batch(step) if self.has_stable_target else None)
 
     def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
-        """Algorithm 1: noise each picture, and measure how well the network undoes that."""
+        """Return the loss of algorithm 1, or the caller's."""
         x0, t, noise, conditioning = batch.rows
         if self.own_loss:
             return _checked(self.own_loss(NetworkInTraining(network, self.pipeline.scheduler), x0, conditioning))
-        objective = self._objective_for(t)
-        x_t = objective.diffusion.q_sample(x0, t, noise)
-        output = network(x_t, send(t, self.device), conditioning)
-        if references := batch.shared:
-            eligible = references.eligible(conditioning)
-            x0, noise = stable_target(objective.diffusion, x0, x_t, noise, t, references.x0, eligible)
-        return objective(output, x0, x_t, noise, t).mean()
+        references = batch.shared and (batch.shared.x0, batch.shared.eligible(conditioning))
+        return self._objective_for(t).denoising_loss(lambda x, t: network(x, t, conditioning), x0, t, noise, references)
 
     @property
     def phase(self) -> float:

@@ -39,6 +39,7 @@ class StartingPoint:
     unet_config: dict[str, Any] | None = None
     weights: dict[str, Tensor] | None = None
     autoencoder: AutoencoderKL | None = None
+    given: UNet2DModel | None = None  # by a caller
 
     @classmethod
     def of(cls, config: TrainConfig, checkpoint: Path | None, unet: UNet2DModel | None) -> "StartingPoint":
@@ -53,7 +54,7 @@ class StartingPoint:
             described, weights = dict(unet.config), unet.state_dict()
         elif config.model_config_name_or_path:
             described, name = read_unet_config(config), f"the network config {config.model_config_name_or_path}"
-        start = cls(pipeline, described, weights, find_autoencoder(config, pipeline))
+        start = cls(pipeline, described, weights, find_autoencoder(config, pipeline), unet)
         _check_pairing(config, start.pairing, start.autoencoder is not None, checkpoint is not None)
         if described is not None:
             check_unet_config(described, name)

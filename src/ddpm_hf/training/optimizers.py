@@ -2,18 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..config.training import RunConfig
-from ..runtime.devices import DTYPES, bf16_or_fp32
-from .muon import Muon
+from ..runtime.devices import DTYPES
+from .muon import create_optimizer
 
-MUON_MOMENTUM = 0.85
-# Beside Muon, the few parameters that are left to Adam do best at a higher rate.
-ADAM_RATE_BESIDE_MUON = 3
 FP16_SCALE = 2.0**14
 FP16_GROWTH = 2 ** (1 / 2000)
 
@@ -37,25 +33,15 @@ class Updater:
         self.loss_scale = torch.tensor(FP16_SCALE if self.scales_loss else 1.0, device=device)
         self.bad_streak = torch.zeros((), device=device)
 
-        # Muon suits hidden layers; those that touch pixels, embeddings, norms and biases stay with Adam.
-        layers = [name for name, module in network.named_modules() if isinstance(module, nn.Conv2d | nn.Linear)]
-        layers = [name.removeprefix("unet.") for name in layers]
-        hidden = {f"{name}.weight" for name in layers if not name.endswith(("conv_in", "conv_out"))}
-        inner = hidden & self.named.keys() if config.optimizer == "muon" else set()
-        self.optimizers: list[Any] = [
-            torch.optim.AdamW(
-                [{"params": [parameter for name, parameter in self.named.items() if name not in inner]}],
-                betas=(config.adam_beta1, config.adam_beta2),
-                eps=config.adam_epsilon,
-                weight_decay=config.adam_weight_decay,
-                fused=True,
-            )
-        ]
-        self.rate_factors = (ADAM_RATE_BESIDE_MUON, 1) if inner else (1,)
-        if inner:
-            matrices = [parameter for name, parameter in self.named.items() if name in inner]
-            products = torch.float32 if DTYPES[config.precision] == torch.float32 else bf16_or_fp32(device)
-            self.optimizers.append(Muon(matrices, MUON_MOMENTUM, config.adam_weight_decay, products))
+        self.optimizer = create_optimizer(
+            network,
+            config.learning_rate,
+            betas=(config.adam_beta1, config.adam_beta2),
+            eps=config.adam_epsilon,
+            weight_decay=config.adam_weight_decay,
+            muon=config.optimizer == "muon",
+        )
+        self.optimizer.is_exact = config.precision == "fp32"
 
     @torch.no_grad()
     def step(self, learning_rate: float | Tensor, ema_decay: float | Tensor) -> Tensor:
@@ -64,30 +50,23 @@ class Updater:
         norm = nn.utils.get_total_norm(gradients) / self.loss_scale
         bad = (~norm.isfinite()).float()
         torch._foreach_mul_(gradients, (self.max_norm / (norm + 1e-6)).clamp(max=1) / self.loss_scale)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["rate_factor"] * learning_rate
         if bad.device.type not in ("cpu", "mps"):  # there, asking costs little
-            self._step_unless(bad, learning_rate, ema_decay)
+            self._step_unless(bad, ema_decay)
         elif not bad:
-            self._step_optimizers(learning_rate)
+            self.optimizer.step()
             torch._foreach_lerp_(self.averages, self.averaged, 1 - float(ema_decay))  # type: ignore[arg-type]
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
+        self.optimizer.zero_grad()
         self.bad_streak.add_(1).mul_(bad)
         if self.scales_loss:
             self.loss_scale.mul_(torch.where(bad > 0, 0.5, FP16_GROWTH))
         return norm
 
-    def _step_optimizers(self, learning_rate: float | Tensor) -> None:
-        for optimizer, factor in zip(self.optimizers, self.rate_factors):
-            optimizer.param_groups[0]["lr"] = factor * learning_rate
-            optimizer.step()
-
-    def _step_unless(self, bad: Tensor, learning_rate: float | Tensor, ema_decay: float | Tensor) -> None:
+    def _step_unless(self, bad: Tensor, ema_decay: float | Tensor) -> None:
         """Step unless `bad`. The GPU decides, so the host need not wait for it."""
-        for optimizer in self.optimizers:
-            optimizer.found_inf = bad
-            # Fused Adam computes the same either way, but complains unless this says where it is running.
-            optimizer.param_groups[0]["capturable"] = bad.is_cuda and torch.cuda.is_current_stream_capturing()
-        self._step_optimizers(learning_rate)
+        self.optimizer.found_inf = bad
+        self.optimizer.step()
         kept = torch.where(bad > 0, 1.0, ema_decay)
         torch._foreach_mul_(self.averages, kept)  # type: ignore[arg-type]
         torch._foreach_add_(self.averages, torch._foreach_mul(self.averaged, 1 - kept))  # type: ignore[arg-type]
@@ -97,8 +76,7 @@ class Updater:
         state = {"loss_scale": self.loss_scale, "bad_streak": self.bad_streak}
         for name, parameter in self.named.items():
             state[f"weights/{name}"] = parameter.detach()
-            for optimizer in self.optimizers:
-                state |= {f"{kind}/{name}": value for kind, value in optimizer.state.get(parameter, {}).items()}
+            state |= {f"{kind}/{name}": value for kind, value in self.optimizer.state.get(parameter, {}).items()}
         return state
 
     @torch.no_grad()
@@ -106,9 +84,6 @@ class Updater:
         if self.scales_loss and tensors["loss_scale"] != 1:
             self.loss_scale.copy_(tensors["loss_scale"])
         self.bad_streak.copy_(tensors["bad_streak"])
-        owners = {
-            parameter: optimizer for optimizer in self.optimizers for parameter in optimizer.param_groups[0]["params"]
-        }
         for key, value in tensors.items():
             kind, _, name = key.partition("/")
             if name not in self.named:  # a callback's, or of a parameter that is no longer trained
@@ -120,7 +95,7 @@ class Updater:
                 parameter = self.named[name]
                 layout = parameter if kind.startswith("exp_avg") else value
                 restored = torch.empty_like(layout, device=parameter.device).copy_(value)
-                owners[parameter].state[parameter][kind] = restored
+                self.optimizer.state[parameter][kind] = restored
 
 
 # Where `inverse_sqrt` starts to fall, unless warm-up is longer. It never looks at the run's length,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..config.training import RunConfig, TrainConfig
+from ..objectives import fastest_loss, plain_loss
 
 CIFAR_PIXELS = 32 * 32
 LARGEST_FOR_CIFAR_NETWORK = 64 * 64
@@ -14,6 +15,7 @@ FEW_PICTURES = 2000
 # Rates at a first width of 32; fine-tuning takes a share of them.
 RATES = {"muon": 4e-3, "adam": 2e-3}
 FINE_TUNING_SHARES = {"muon": 0.25, "adam": 0.1}
+FAST_BETA2 = 0.95
 # The average spans about 1 / (exponent + 2) of the run so far. A pretrained model has no bad start to forget, and
 # the jitter of a short average tints its samples.
 EMA_EXPONENT = 16
@@ -75,7 +77,7 @@ def _paper(config: TrainConfig, situation: Situation) -> Recipe:
         "augment": False,
         "autoguidance": False,
         "clusters": False,
-        "loss": _plain_loss(situation),
+        "loss": plain_loss(situation.prediction_type, situation.learns_variance),
         "max_train_steps": steps,
     }
 
@@ -89,17 +91,17 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
     steps_for_the_data = max(LEAST_STEPS, math.ceil(MOST_EPOCHS * situation.pictures / step_size))
     return {
         "optimizer": optimizer,
-        "learning_rate": _rate(optimizer, situation.width, situation.fine_tunes),
+        "learning_rate": default_rate(optimizer, situation.width, situation.fine_tunes),
         "lr_scheduler": "inverse_sqrt",
         "lr_warmup_steps": 20,
-        "adam_beta2": 0.95,
+        "adam_beta2": FAST_BETA2,
         "ema_max_decay": 0.9999,
         "train_batch_size": batch,
         "random_flip": False,
         "augment": not config.allow_copies,
         "autoguidance": not (situation.fine_tunes and config.pairing_kind),
         "clusters": situation.is_latent,
-        "loss": "balanced" if situation.prediction_type == "v_prediction" else _plain_loss(situation),
+        "loss": fastest_loss(situation.prediction_type, situation.learns_variance),
         "max_train_steps": min(steps, steps_for_the_data),
         "ema_exponent": FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
     }
@@ -111,10 +113,10 @@ def distillation_recipe(config: RunConfig, width: int, shape: tuple[int, int, in
     optimizer = config.optimizer or "muon"
     return {
         "optimizer": optimizer,
-        "learning_rate": _rate(optimizer, width, fine_tunes=True),
+        "learning_rate": default_rate(optimizer, width, fine_tunes=True),
         "lr_scheduler": "linear",
         "lr_warmup_steps": 10,
-        "adam_beta2": 0.95,
+        "adam_beta2": FAST_BETA2,
         "ema_max_decay": 0.9999,
         "ema_exponent": EMA_EXPONENT,
         "train_batch_size": _batch_size(shape[1] * shape[2], on_gpu),
@@ -122,7 +124,8 @@ def distillation_recipe(config: RunConfig, width: int, shape: tuple[int, int, in
     }
 
 
-def _rate(optimizer: str, width: int, fine_tunes: bool) -> float:
+def default_rate(optimizer: str, width: int, fine_tunes: bool = False) -> float:
+    """Return the learning rate for a network whose first layer has `width` channels."""
     rate = RATES[optimizer] * math.sqrt(32 / width)
     return float(f"{rate * FINE_TUNING_SHARES[optimizer] if fine_tunes else rate:.2g}")
 
@@ -132,10 +135,6 @@ def _batch_size(pixels: int, on_gpu: bool, is_latent: bool = False) -> int:
     default, least = (128, 8) if on_gpu else (16, 4)
     most = 2 * default if is_latent and not on_gpu else default
     return max(least, min(most, 2 * default * CIFAR_PIXELS // pixels))
-
-
-def _plain_loss(situation: Situation) -> str:
-    return "bound" if situation.prediction_type == "mu" else "hybrid" if situation.learns_variance else "simple"
 
 
 def default_recipe(config: TrainConfig, situation: Situation) -> Recipe:

@@ -24,10 +24,8 @@ def describe_data(data: TrainingSet, conditional: bool | None) -> dict[str, Any]
     return about | ({"conditions": data.conditions.digest} if data.conditions else {})
 
 
-def check_same_model(config: TrainConfig, start: StartingPoint, unet: UNet2DModel | None, loss: object) -> None:
-    """Refuse flags, a `unet` or a `loss` that do not fit the checkpoint's model."""
-    if config.has_own_loss and loss is None:
-        raise InputError("cannot resume: the run has a loss of your own; pass it to ddpm_hf.train again")
+def check_same_model(config: TrainConfig, start: StartingPoint, unet: UNet2DModel | None) -> None:
+    """Refuse flags or a `unet` that do not fit the checkpoint's model."""
     pipeline = start.pipeline
     assert pipeline
     check_process(config, pipeline.ddpm_scheduler, "the checkpoint")

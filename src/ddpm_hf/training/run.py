@@ -25,7 +25,9 @@ from ..pipeline.pipeline import DDPMPipeline
 from ..runs.names import STATE_JSON
 from ..runs.run_folder import RunFolder, read_run_state
 from ..runtime.exits import forgiving_output
+from ..runtime.graphs import release_graphs
 from ..runtime.processes import Processes, start_processes
+from ..runtime.progress import clock, html_table, showing_messages
 from .launch import check_launch, check_tracker, choose_precision, own_accelerator, with_accelerator_flags
 
 
@@ -54,17 +56,27 @@ class TrainResult:
         """The exported model, loaded on first use."""
         return load_pipeline(self.output_dir)
 
+    def _repr_html_(self) -> str:
+        cells = {
+            "Model": str(self.output_dir),
+            "Steps": f"{self.steps:,}",
+            "Time": clock(self.seconds),
+            "Held-out loss": self.held_out_loss and f"{self.held_out_loss:.4f}",
+            "Pushed to": self.repo_id,
+        }
+        return html_table(zip(*((name, value) for name, value in cells.items() if value)))
+
 
 @dataclass
 class Run[Config: RunConfig]:
     """One call of `train` or `distill`. Only the first process writes to `folder`, and only it has a `repository`."""
 
     config: Config
+    given: Config  # as the caller wrote it
     accelerator: Accelerator
     processes: Processes
     folder: RunFolder
     repository: Repository | None
-    is_batch_given: bool
     checkpoint: Path | None = None
     resumed: dict[str, Any] = field(default_factory=dict)  # that checkpoint's position, settings and data
 
@@ -92,6 +104,7 @@ class Run[Config: RunConfig]:
             optimizer=config.optimizer,
             learning_rate=config.learning_rate,
             precision=config.precision,
+            run_name=config.run_name,
         )
         if config.license and config.license != pipeline.info.history.license:
             update_training(pipeline.unet, **dict.fromkeys(LICENCE_KEYS) | {"license": config.license})
@@ -104,15 +117,19 @@ def run_id(*start: Any) -> str:
 
 @contextmanager
 def open_run[Config: RunConfig](
-    config: Config, accelerator: Accelerator | None, base: str | os.PathLike | None
+    config: Config, accelerator: Accelerator | None, teacher: str | None = None
 ) -> Iterator[Run[Config]]:
-    """Start the processes, lock the folder and find the checkpoint. `base` is any model that the run starts from."""
+    """Start the processes, lock the folder and find the checkpoint. A distillation names its `teacher`."""
+    base = getattr(config, "pretrained_model_name_or_path", teacher)
     check_launch(accelerator)
+    given = config
     config = with_accelerator_flags(config, accelerator)
     processes = start_processes(config)
     folder = RunFolder(config.output_dir)
     with ExitStack() as cleanup:
         cleanup.enter_context(forgiving_output())
+        cleanup.enter_context(showing_messages(processes.is_main))
+        cleanup.callback(release_graphs)  # a notebook's next cell may need their memory
 
         def claim() -> tuple[Path | None, dict[str, Any]]:
             cleanup.enter_context(folder)
@@ -123,16 +140,13 @@ def open_run[Config: RunConfig](
         if checkpoint:
             _check_same_command(config, resumed)
             checkpoint = _share_checkpoint(checkpoint, resumed, processes, cleanup)
-        is_batch_given = config.train_batch_size is not None
         config = with_checkpoint(config, resumed.get("settings", {}), processes.count)
         check_tracker(config)
         start_processes(config)  # for the threads of a resumed run
         logging_dir = os.path.relpath(os.path.join(config.output_dir, config.logging_dir), config.output_dir)
         config = replace(config, logging_dir=logging_dir, precision=choose_precision(config, processes.device))
         accelerator = accelerator or cleanup.enter_context(own_accelerator(config))
-        yield Run(
-            config, accelerator, processes, folder, _repository(config, processes), is_batch_given, checkpoint, resumed
-        )
+        yield Run(config, given, accelerator, processes, folder, _repository(config, processes), checkpoint, resumed)
 
 
 def _check_same_command(config: RunConfig, resumed: dict[str, Any]) -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, first_line, flag, is_out_of_memory
-from ..models.execution import Graph
 from ..runtime.devices import exact_fp32, map_tensors, send
+from ..runtime.graphs import Graph, release_graphs
 from ..runtime.processes import Processes
 from ..runtime.seeds import Purpose, addressed_seed
 from .optimizers import EmaSchedule, RateSchedule, Updater
@@ -51,7 +51,7 @@ class Stepper:
         if config.gradient_checkpointing:
             task.network.unet.enable_gradient_checkpointing()
         if task.device.type != "cpu":  # a CPU's memory does not run out with an error
-            self._fit_memory(run.is_batch_given)
+            self._fit_memory()
         if can_record(task):
             self.graphed = GraphedStep(self.updater, run.processes)
         else:  # it averages the gradients, and compiles if the launcher asked for that
@@ -62,6 +62,28 @@ class Stepper:
 
     def step(self, step: int, images_seen: int, progress: float) -> dict[str, Tensor | float]:
         """Take optimizer step `step`, counted from 1, with `progress` of the run spent before it."""
+        while (loss := self._try_passes(step, images_seen)) is None:
+            self._use_less_memory()
+        rate = self.rates.at(step, progress)
+        decay = self.decays.at(step)
+        self.is_between_steps = False
+        grad_norm = (self.graphed or self.updater).step(rate, decay)
+        return {"loss": loss, "grad_norm": grad_norm, "lr": rate, "ema_decay": decay}
+
+    def _try_passes(self, step: int, images_seen: int) -> Tensor | None:
+        """Return the loss of a step's passes. If memory runs out, drop their gradients and return None."""
+        try:
+            return self._run_passes(step, images_seen)
+        except (RuntimeError, MemoryError) as error:
+            # DistributedDataParallel cannot take a pass back, and the other processes would wait for its gradients.
+            if not is_out_of_memory(error) or (self.processes.count > 1 and not self.graphed):
+                raise
+        self.task.network.zero_grad()
+        if self.graphed:
+            self.graphed.flat.zero_()
+        return None
+
+    def _run_passes(self, step: int, images_seen: int) -> Tensor:
         loss = torch.zeros((), device=self.task.device)
         passes = self.config.gradient_accumulation_steps
         for index in range(passes):
@@ -70,11 +92,7 @@ class Stepper:
                 is_last = index == passes - 1 and number == len(parts)
                 with nullcontext() if is_last else self.accelerator.no_sync(self.network):
                     loss += self._add_gradients(part)
-        rate = self.rates.at(step, progress)
-        decay = self.decays.at(step)
-        self.is_between_steps = False
-        grad_norm = (self.graphed or self.updater).step(rate, decay)
-        return {"loss": loss, "grad_norm": grad_norm, "lr": rate, "ema_decay": decay}
+        return loss
 
     def _micro_batches(self, step: int, images_seen: int, slot: int) -> list[Batch]:
         """Split a pass. Its pictures, timesteps and noise do not depend on how it is split."""
@@ -90,7 +108,9 @@ class Stepper:
         """Run a micro-batch forwards and backwards, and return its share of the step's loss."""
         with exact_fp32(self.task.dtype, self.task.device):
             if self.graphed:
-                return self.graphed.backward(self._backward, batch, self.task.phase)
+                return self.graphed.backward(
+                    self._backward, batch, (self.task.phase, self.micro_batches), can_record(self.task)
+                )
             return self._backward(batch)
 
     def _backward(self, batch: Batch) -> Tensor:
@@ -106,29 +126,27 @@ class Stepper:
         finally:
             self.task.network.zero_grad()
 
-    def _fit_memory(self, is_batch_given: bool) -> None:
-        """Split passes until they fit, and recompute activations if a single picture does not."""
+    def _fit_memory(self) -> None:
+        """Find a micro-batch that fits, before the run changes its folder. A step may still have to shrink it."""
+        while not self._fits():
+            self._use_less_memory()
+
+    def _use_less_memory(self) -> None:
+        """Split each pass further, or else recompute activations. Its pictures, timesteps and noise stay the same."""
         size = self.config.train_batch_size
         unet = self.task.network.unet
-        splits = [parts for parts in range(1, size + 1) if size % parts == 0]
-        for self.micro_batches in splits:
-            if self._fits():
-                break
-            if is_batch_given and size > 1:
-                raise InputError(
-                    f"{flag('train_batch_size', size)} does not fit the memory of {self.task.device}; leave it out, "
-                    f"or lower it and raise {flag('gradient_accumulation_steps')}"
-                )
-        else:
-            unet.enable_gradient_checkpointing()
-            if not self._fits():
-                raise InputError(
-                    f"not even one picture fits the memory of {self.task.device}; lower {flag('resolution')}, or "
-                    f"choose a smaller {flag('model')}"
-                )
-            logger.info("To fit the memory, activations are recomputed")
-        if self.micro_batches > 1:
+        release_graphs()
+        if self.micro_batches < size:
+            self.micro_batches = next(parts for parts in range(self.micro_batches + 1, size + 1) if size % parts == 0)
             logger.info("To fit the memory, each batch of %d runs in %d passes", size, self.micro_batches)
+        elif not unet.is_gradient_checkpointing:
+            unet.enable_gradient_checkpointing()
+            logger.info("To fit the memory, activations are recomputed")
+        else:
+            raise InputError(
+                f"not even one picture fits the memory of {self.task.device}; lower {flag('resolution')}, or "
+                f"choose a smaller {flag('model')}"
+            )
 
     def _fits(self) -> bool:
         """Tell whether a micro-batch fits the memory of every process."""
@@ -188,18 +206,23 @@ class GraphedStep:
         self.update_graph = Graph(self.device)
         self.phase: Hashable = None
 
-    def backward(self, one_pass: Callable[[Batch], Tensor], batch: Batch, phase: Hashable) -> Tensor:
+    def backward(self, one_pass: Callable[[Batch], Tensor], batch: Batch, phase: Hashable, records: bool) -> Tensor:
         """Call `one_pass`, which fills each parameter's `grad` and returns the loss. A new `phase` records it anew."""
         if phase != self.phase:
+            release_graphs()  # the calls before the new recording need the memory of the old
             self.pass_graph = Graph(self.device)
             self.phase = phase
         on_device = map_tensors(partial(send, device=self.device), batch)
-        return self.pass_graph.run(partial(self._accumulate, one_pass), on_device)
+        accumulate = partial(self._accumulate, one_pass)
+        return self.pass_graph.run(accumulate, on_device) if records else accumulate(on_device)
 
     def step(self, learning_rate: float, ema_decay: float) -> Tensor:
         """Average the gradients over the processes, and do as `Updater.step`."""
         self.processes.mean(self.flat)
-        return self.update_graph.run(self._update, send(torch.tensor([learning_rate, ema_decay]), self.device))
+        rate_and_decay = send(torch.tensor([learning_rate, ema_decay]), self.device)
+        if not self.update_graph.is_recorded:
+            release_graphs()  # an update that runs out of memory cannot be taken back, so it gets that of the passes
+        return self.update_graph.run(self._update, rate_and_decay)
 
     def _accumulate(self, one_pass: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
         loss = one_pass(batch)

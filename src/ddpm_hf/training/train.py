@@ -1,4 +1,4 @@
-"""`train`: from a config to a trained, exported model."""
+"""`train`: from a config to a trained, exported model. `examples/train.py` takes the same steps."""
 
 import logging
 import math
@@ -67,29 +67,23 @@ def train(
     Returns:
         A `TrainResult`.
     """
-    if loss is not None and (config.loss is not None or not callable(loss)):
-        raise InputError("loss takes a function, in place of the config's loss; name one of ours in the config")
-    with open_run(config, accelerator, config.pretrained_model_name_or_path) as run:
-        start = StartingPoint.of(run.config, run.checkpoint, unet)
-        if run.resumed:
-            check_same_model(run.config, start, unet, loss)
-        data = _load_data(run, dataset, start)
-        pipeline = _load_model(run, start, data, unet)
-        _apply_recipe(run, pipeline, data, has_own_loss=loss is not None)
-        if not run.resumed:
-            _record_origin(run.config, pipeline, data, start.pipeline.unet if start.pipeline else unet)
-        if run.has_steps_left:
-            _record_settings(run, pipeline, data, start)
-            _announce(run, pipeline, data)
-        if run.config.clusters:
-            data = with_clusters(data, pipeline, run, is_asked=bool(config.clusters))
-        if pipeline.is_latent:
-            data = latents.with_latents(data, pipeline, run, is_new=start.pipeline is None)
-        task = DenoisingTask(pipeline, run, data, loss)
-        return Trainer(run, task, callbacks or ()).train()
+    with open_run(config, accelerator) as run:
+        start = load_start(run, unet)
+        data = load_data(run, start, dataset)
+        pipeline = load_model(run, start, data)
+        return fit(run, start, data, pipeline, loss, callbacks)
 
 
-def _load_data(run: Run[TrainConfig], dataset: Any, start: StartingPoint) -> TrainingSet:
+def load_start(run: Run[TrainConfig], unet: UNet2DModel | None) -> StartingPoint:
+    """Load what the network starts from: a checkpoint, a model to fine-tune, `unet`, a config, or nothing."""
+    start = StartingPoint.of(run.config, run.checkpoint, unet)
+    if run.resumed:
+        check_same_model(run.config, start, unet)
+    return start
+
+
+def load_data(run: Run[TrainConfig], start: StartingPoint, dataset: Any) -> TrainingSet:
+    """Decode `dataset`, or else the data that the config names, at the size that the network needs."""
     config = run.config
     source = open_source(config, need_labels=config.class_conditional, given=given_data(dataset))
     side = DEFAULT_SIDE if start.autoencoder is None else latents.DEFAULT_SIDE
@@ -106,18 +100,43 @@ def _load_data(run: Run[TrainConfig], dataset: Any, start: StartingPoint) -> Tra
     return data
 
 
-def _load_model(
-    run: Run[TrainConfig], start: StartingPoint, data: TrainingSet, unet: UNet2DModel | None
-) -> DDPMPipeline:
-    """Return the checkpoint's model, or else one for step 0."""
+def load_model(run: Run[TrainConfig], start: StartingPoint, data: TrainingSet) -> DDPMPipeline:
+    """Return the checkpoint's network and scheduler, or else those of step 0."""
     if run.resumed and start.pipeline:
         pipeline = start.pipeline
         check_same_data(data, pipeline, run.resumed["data"])
     else:
         pipeline, network = new_model(run.config, start, data, run.processes.device)
         run.config = replace(run.config, network=network)
-    keep_frozen(pipeline.unet, unet, run.checkpoint)
+    keep_frozen(pipeline.unet, start.given, run.checkpoint)
     return pipeline
+
+
+def fit(
+    run: Run[TrainConfig],
+    start: StartingPoint,
+    data: TrainingSet,
+    pipeline: DDPMPipeline,
+    loss: Loss | None,
+    callbacks: Sequence[TrainCallback] | None,
+) -> TrainResult:
+    """Train `pipeline` on `data` to the end of the run, export it, and push it if that was asked for."""
+    if loss is not None and (run.given.loss is not None or not callable(loss)):
+        raise InputError("loss takes a function, in place of the config's loss; name one of ours in the config")
+    if loss is None and run.config.has_own_loss:
+        raise InputError("cannot resume: the run has a loss of your own; pass it to ddpm_hf.train again")
+    _apply_recipe(run, pipeline, data, has_own_loss=loss is not None)
+    if not run.resumed:
+        _record_origin(run.config, pipeline, data, start.pipeline.unet if start.pipeline else start.given)
+    if run.has_steps_left:
+        _record_settings(run, pipeline, data, start)
+        _announce(run, pipeline, data)
+    if run.config.clusters:
+        data = with_clusters(data, pipeline, run)
+    if pipeline.is_latent:
+        data = latents.with_latents(data, pipeline, run, is_new=start.pipeline is None)
+    task = DenoisingTask(pipeline, run, data, loss)
+    return Trainer(run, task, callbacks or ()).train()
 
 
 def _apply_recipe(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingSet, has_own_loss: bool) -> None:
@@ -165,7 +184,8 @@ def _record_settings(run: Run[TrainConfig], pipeline: DDPMPipeline, data: Traini
         dataset_id=data.source.hub_id,
         pictures=len(data.indices),
         flips=config.random_flip,
-        data_digest=pictures.digest[:8] if data.held_out is pictures and len(data.held_out_indices) else None,
+        withheld=" ".join(pictures.short_hashes(data.held_out_indices)) if data.held_out is pictures else None,
+        center_crop=config.center_crop,
         recipe=config.recipe,
         loss="its author's own" if config.has_own_loss else config.loss,
         credit=config.data_credit or pipeline.info.history.credit,

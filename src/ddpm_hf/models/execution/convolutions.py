@@ -22,7 +22,6 @@ class Mode:
     """How a rewritten network is to run."""
 
     dtype: torch.dtype
-    dropout: bool = False
     size: tuple[int, int, int] | None = None  # batch, height and width, if weights are packed for that size
     training: bool = False
     fused: bool = False  # on our Triton kernels

@@ -8,17 +8,19 @@ import xxhash
 from diffusers import UNet2DModel
 from torch import Tensor, nn
 
-from ...runtime.devices import Splitter, exact_fp32, send
+from ...runtime.devices import exact_fp32, send
+from ...runtime.graphs import Graph, Splitter
 from ..conditioning import UNCONDITIONAL, Conditioning
 from .convolutions import Mode, runs_packed
-from .graphs import Graph
 from .rewrite import RewrittenUNet
 from .support import device_of, runs_fused, runs_rewritten, stock_forward
 
 # A CPU batch runs in pieces whose first feature map has this many values, and so stays in the cache.
 PIECE_VALUES = 2**21
-# Each holds the activations of its batch size. Tuning takes turns between two sizes.
-GRAPHS_KEPT = 2
+# A GPU gains nothing from larger pieces than this, and a graph of them holds about a gigabyte.
+DEVICE_PIECE_VALUES = 2**25
+# One for each size of piece. Tuning takes turns between two batch sizes, and each may leave a smaller last piece.
+GRAPHS_KEPT = 4
 
 
 def fingerprint(unet: nn.Module) -> str:
@@ -76,7 +78,8 @@ class Network:
             self._graphs = dict([*self._graphs.items(), (x.shape, graph)][-GRAPHS_KEPT:])
             return graph.run(rewritten, x, embedding)
 
-        return self._splitter.run(replay, x, rewritten.embed(t, labels, offset).expand(len(x), -1))
+        most = max(1, DEVICE_PIECE_VALUES // (x[0, 0].numel() * self.unet.conv_in.out_channels))
+        return self._splitter.run(replay, x, rewritten.embed(t, labels, offset).expand(len(x), -1), most=most)
 
     def _build(self, mode: Mode) -> RewrittenUNet:
         if self._built is None or self._built[0] != mode:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from .convolutions import Mode
 
@@ -62,6 +63,7 @@ class _AffineNorm(torch.autograd.Function):
         return F.silu(y, inplace=True) if silu else y
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, weight, mean, recentre, rstd, scale, offset = ctx.saved_tensors
         pixels = x.shape[1]

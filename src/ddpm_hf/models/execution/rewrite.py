@@ -84,7 +84,7 @@ class Stage:
             self.conv1, self.conv2 = convolution(first, mode), convolution(second, mode)
             self.shortcut = None if shortcut is None else convolution(shortcut, mode)
         self.attention = None if attention is None else SelfAttention(attention, mode)
-        self.dropout = resnet.dropout.p if mode.dropout else 0.0
+        self.dropout = resnet.dropout.p if mode.training and resnet.dropout.training else 0.0
 
     def __call__(self, shift: Tensor, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if skip is not None:

@@ -1,6 +1,7 @@
 """Which networks and devices the rewritten forward pass covers; the rest run through their own `forward`."""
 
 import logging
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -34,6 +35,7 @@ _COVERED_CONFIG = {
 }
 _COVERED_BLOCKS = {"DownBlock2D", "AttnDownBlock2D", "UpBlock2D", "AttnUpBlock2D"}
 _STOCK_HOMES = ("torch.nn.modules.", "diffusers.models.")
+EQUAL_FORWARDS: list[Callable[..., object]] = []  # ours, which compute what stock's does
 
 
 def device_of(unet: UNet2DModel) -> torch.device:
@@ -69,10 +71,12 @@ def is_plain(unet: UNet2DModel) -> bool:
 def _is_untouched(module: nn.Module) -> bool:
     # These attributes are private. Without them nothing can be ruled out.
     hooks = [getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")]
+    # Under mixed precision Accelerate wraps a network's `forward` in autocast, which changes nothing but the precision.
+    forward = getattr(vars(module).get("_original_forward", module.forward), "__func__", None)
     return (
         type(module).__module__.startswith(_STOCK_HOMES)
         and not any(hooks)
-        and "forward" not in vars(module)
+        and (forward is type(module).forward or forward in EQUAL_FORWARDS)
         and (not isinstance(module, Attention) or type(module.processor) is AttnProcessor2_0)
     )
 

@@ -1,16 +1,69 @@
-"""The rewritten network for training."""
+"""The rewritten network for training: in a loop of one's own, and in our trainer."""
+
+import copy
+from types import MethodType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers import UNet2DModel
 from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.unets.unet_2d import UNet2DOutput
 from torch import Tensor, nn
 
+from ...errors import InputError
+from ...runtime.devices import DTYPE_NAMES, send
 from ..augmentation import PARAMETERS
 from ..conditioning import UNCONDITIONAL, Conditioning
 from .convolutions import Mode
 from .rewrite import RewrittenUNet
-from .support import runs_fused, runs_rewritten, stock_forward
+from .support import EQUAL_FORWARDS, is_covered, runs_fused, runs_rewritten, stock_forward
+
+
+def optimize_unet(unet: UNet2DModel) -> UNet2DModel:
+    """Return a `UNet2DModel` that shares `unet`'s parameters, and computes the same function on our forward pass.
+
+    It computes in the precision of any autocast around it. Both networks save as stock ones. A network that our
+    forward pass does not cover is returned as it is, and one that gains hooks or adapters later runs on its own.
+    """
+    if isinstance(unet, nn.parallel.DistributedDataParallel) or "_original_forward" in vars(unet):
+        raise InputError("call optimize_unet before accelerator.prepare")
+    if not is_covered(unet):
+        return unet
+    model = copy.copy(unet)
+    model.forward = MethodType(forward, model)
+    return model
+
+
+def forward(
+    unet: UNet2DModel, sample: Tensor, timestep: Any, class_labels: Tensor | None = None, return_dict: bool = True
+) -> Any:
+    """Stand in for `UNet2DModel.forward`, which is left to raise its own errors and to be compiled."""
+    device, stored = sample.device, unet.conv_in.weight.dtype
+    has_right_labels = (class_labels is None) == (unet.class_embedding is None)
+    if torch.compiler.is_compiling() or not (has_right_labels and stored in DTYPE_NAMES and runs_rewritten(unet)):
+        return UNet2DModel.forward(unet, sample, timestep, class_labels, return_dict)
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else stored
+    t = send(torch.as_tensor(timestep).reshape(-1), device).expand(len(sample))
+    output = _rewritten(unet, dtype, _with_gradient(unet, sample), t, class_labels, None).to(stored)
+    return UNet2DOutput(output) if return_dict else (output,)
+
+
+EQUAL_FORWARDS.append(forward)
+
+
+def _rewritten(
+    unet: UNet2DModel, dtype: torch.dtype, x: Tensor, t: Tensor, labels: Tensor | None, offset: Tensor | None
+) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        rewritten = RewrittenUNet(unet, Mode(dtype, training=True, fused=x.is_cuda))
+        return rewritten(x, rewritten.embed(t, labels, offset))
+
+
+def _with_gradient(unet: UNet2DModel, x: Tensor) -> Tensor:
+    """Work around a frozen first layer: on a CPU, PyTorch's channels-last group norm crashes without a gradient."""
+    is_frozen = x.is_cpu and not unet.conv_in.weight.requires_grad and not x.requires_grad
+    return x.detach().requires_grad_() if is_frozen else x
 
 
 def lay_out(unet: UNet2DModel, memory_format: torch.memory_format) -> UNet2DModel:
@@ -63,9 +116,7 @@ class TrainableUNet(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
         """x: (B, C, H, W); t: (B,), on x's device. The output is in float32."""
-        x = conditioning.beside(x)
-        if x.is_cpu and not self.unet.conv_in.weight.requires_grad and not x.requires_grad:
-            x = x.detach().requires_grad_()  # PyTorch's channels-last group norm crashes if its input needs no gradient
+        x = _with_gradient(self.unet, conditioning.beside(x))
         with torch.autocast(x.device.type, enabled=False):
             offset = None
             if self.augmentation is not None and conditioning.augmentation is not None:
@@ -74,9 +125,7 @@ class TrainableUNet(nn.Module):
                 offset = conditioning.cluster @ self.cluster_offsets + (0 if offset is None else offset)
             if not self.rewritten:
                 return self._stock(x, t, conditioning, offset)
-            mode = Mode(self.dtype, dropout=self.training, training=True, fused=self.fused)
-            rewritten = RewrittenUNet(self.unet, mode)
-            return rewritten(x, rewritten.embed(t, conditioning.labels, offset))
+        return _rewritten(self.unet, self.dtype, x, t, conditioning.labels, offset)
 
     def _stock(self, x: Tensor, t: Tensor, conditioning: Conditioning, offset: Tensor | None) -> Tensor:
         self._offset = offset
