@@ -72,7 +72,7 @@ def main():
     config = ddpm_hf.DataConfig(dataset_name=args.data)
     source = open_source(config)
     pictures = prepare(source, config, choose_size(source, config), None)
-    network = dinov2("facebook/dinov2-small", DEVICE, compute_dtype("auto", DEVICE))
+    network = dinov2("facebook/dinov2-small", DEVICE, compute_dtype("auto", DEVICE), side=112)
     real = real_features(network, prepare(source.head(1000), config, pictures.size, pictures.channels), None, ALONE)
 
     results, shown = [], []

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Collection
 from importlib.util import find_spec
 from numbers import Integral, Real
@@ -40,7 +41,7 @@ def flag(name: str, value: object = None) -> str:
         return name if value is None else f"{name}={value!r}"
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
-    return f"--{name}" if value is None else f"--{name} {value}"
+    return f"--{name}" if value is None else f"--{name} {shlex.quote(str(value))}"
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

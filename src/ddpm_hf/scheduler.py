@@ -20,6 +20,26 @@ from .errors import InputError, check_choice, check_range
 logger = logging.getLogger(__name__)
 
 MAX_TERMINAL_SIGNAL = 0.05
+# Those of diffusers' schedulers that sample a DDPM, by how their names begin.
+_DDPM_SCHEDULERS = (
+    *("DDPMScheduler", "DDPMParallel", "DDIM", "PNDM", "RePaint", "DPMSolver", "DEISMultistep", "UniPC", "SASolver"),
+    *("EulerDiscrete", "EulerAncestral", "HeunDiscrete", "LMSDiscrete", "KDPM2"),
+)
+
+
+def check_is_ddpm(scheduler: Any) -> None:
+    """Refuse a scheduler, or its config, unless it is known to stand for a DDPM's process."""
+    config = getattr(scheduler, "config", scheduler)
+    names = (
+        [config.get("_class_name", "")] if config is scheduler else [kind.__name__ for kind in type(scheduler).__mro__]
+    )
+    settings = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "timestep_type": "continuous"}
+    foreign = "".join(f" with {key}={value}" for key, value in settings.items() if config.get(key) == value)
+    if foreign or not any(name.startswith(_DDPM_SCHEDULERS) for name in names):
+        raise InputError(
+            f"the model's scheduler is a {names[0]}{foreign}, which is not known to be a DDPM's. Flow matching, "
+            "EDM and score-SDE models need diffusers' own pipelines"
+        )
 
 
 class DDPMScheduler(diffusers.DDPMScheduler):
@@ -80,7 +100,8 @@ class DDPMScheduler(diffusers.DDPMScheduler):
 
     @classmethod
     def from_scheduler(cls, scheduler: Any) -> "DDPMScheduler":
-        """Ours, with the settings of any diffusers scheduler."""
+        """Return ours, with the settings of any diffusers scheduler for a DDPM."""
+        check_is_ddpm(scheduler)
         config = {**scheduler.config, "_use_default_values": _true_defaults(scheduler.config)}
         return cls.from_config({key: value for key, value in config.items() if value is not None})
 

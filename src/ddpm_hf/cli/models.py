@@ -53,7 +53,7 @@ def demo(options: DemoOptions) -> Report:
 
 @dataclass(frozen=True, kw_only=True)
 class InspectOptions(DataConfig):
-    output_dir: str | Path | None = option(None, f"write the first pictures here, with {GRID}", group="pictures")
+    output_dir: str | Path | None = option(None, "write the first pictures here", group="pictures")
     num_images: int = option(64, "how many of them", within=(1,))
     overwrite_output_dir: bool = option(False, "replace earlier pictures there")
 
@@ -79,12 +79,14 @@ def inspect(config: InspectOptions) -> Report:
         pictures = prepare(source, config, choose_size(source, config), config.channels)
         chosen, columns = class_grid(pictures)
         cells = [
-            to_pil(pictures.batch(np.array([index])) if index >= 0 else torch.ones(1, *pictures.shape))[0]
+            to_pil(
+                pictures.batch(np.array([index])) if index >= 0 else torch.ones(1, *pictures.shape), pictures.has_bands
+            )[0]
             for index in chosen
         ]
         if folder:
             shown = np.arange(min(config.num_images, len(pictures)))
-            batches = (to_pil(pictures.batch(shown[start : start + 64])) for start in shown[::64])
+            batches = (to_pil(pictures.batch(shown[start : start + 64]), pictures.has_bands) for start in shown[::64])
             grid_file = folder.write_all(
                 stems, batches, lambda first: grid(cells if source.class_names else first, columns)
             )
@@ -102,7 +104,7 @@ def inspect(config: InspectOptions) -> Report:
         "passed_over": source.passed_over,
         "damaged": pictures.damaged,
         "notes": source.notes,
-        "grid": str(grid_file),
+        "grid": grid_file,
     }
     return Report(data, [*describe(source, pictures, every_class=True), f"Grid: {grid_file}"])
 
@@ -190,6 +192,7 @@ class CheckOptions(Options):
         None, "a folder of the model's training pictures, to check it against first", group="checking for copies"
     )
     dataset_name: str | Path | None = option_of(DataConfig, "dataset_name")
+    data_files: str | None = option_of(DataConfig, "data_files")
     dataset_config_name: str | None = option_of(DataConfig, "dataset_config_name")
     split: str | None = option_of(DataConfig, "split")
     image_column: str | None = option_of(DataConfig, "image_column")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError, check_range, flag
-from .options import CHANNEL_COUNTS, Options, option
+from .options import MAX_BANDS, Options, option
 
 MAX_RESOLUTION = 2048
 
@@ -18,6 +18,9 @@ class DataConfig(Options):
 
     train_data_dir: str | Path | None = option(None, "a folder of pictures, searched to any depth", group="data")
     dataset_name: str | Path | None = option(None, "a Hub dataset id, or a local folder, archive, table or array")
+    data_files: str | None = option(
+        None, "read only the files that match this pattern, such as '**/*.png'", resume="kept"
+    )
     dataset_config_name: str | None = option(None, "the dataset's configuration, if it has several", resume="kept")
     split: str | None = option(None, "the split to read (default: train, or the only one)", resume="kept")
     image_column: str | None = option(None, "the column of pictures, if there are several", resume="kept")
@@ -28,7 +31,9 @@ class DataConfig(Options):
         None, "SIDE or HEIGHTxWIDTH (default: the pictures' own size up to 256, otherwise 64, or 128 on latents)"
     )
     channels: int | None = option(
-        None, "1 is grey, 3 colour, 4 keeps alpha (default: grey if every picture is)", choices=CHANNEL_COUNTS
+        None,
+        "1 is grey, 3 colour and 4 keeps alpha; or the number of bands of arrays and TIFFs (default: the data's own)",
+        within=(1, MAX_BANDS),
     )
     center_crop: bool = option(
         True, "crop about the centre; otherwise at random, each time a picture is used", resume="kept"

@@ -11,7 +11,8 @@ from ..errors import InputError, check_choice, check_range, flag
 
 SAMPLERS = {"fast": 20, "ddim": 50, "ddpm": None}  # with the steps that give finished pictures; None is the whole chain
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
-CHANNEL_COUNTS = (1, 3, 4)
+CHANNEL_COUNTS = (1, 3, 4)  # of ordinary pictures
+MAX_BANDS = 256
 LUMA = (0.299, 0.587, 0.114)  # as Pillow makes grey
 GRID_PICTURES = 100
 

@@ -93,14 +93,14 @@ class Archive:
 
     def _list_tar(self) -> list[tuple[str, Any]]:
         if not self.path.lower().endswith(".tar"):  # a compressed one cannot be read out of order
-            self._plain_tar = self._cached("tar", 0, self._decompress)
-        with tarfile.open(self._plain_tar, "r:") as tar:
+            self._plain_tar = self._cached("whole", 0, self._decompress)
+        with _open_whole(self._plain_tar, "r:") as tar:
             entries = {entry.name: entry for entry in _checked(tar, self.path)}
             listed = [entry for entry in tar.getmembers() if entry.isfile() or entry.islnk()]
         return [(entry.name, entries.get(entry.linkname, entry) if entry.islnk() else entry) for entry in listed]
 
     def _decompress(self, target: IO[bytes]) -> None:
-        with tarfile.open(self.path, "r|*") as packed, tarfile.open(fileobj=target, mode="w") as plain:
+        with _open_whole(self.path, "r|*") as packed, tarfile.open(fileobj=target, mode="w") as plain:
             for entry in _checked(packed, self.path):
                 plain.addfile(entry, packed.extractfile(entry) if entry.isfile() else None)
 
@@ -138,6 +138,26 @@ class Archive:
                 with new_cache_folder(folder) as staging, (staging / stamp).open("wb") as target:
                     fill(target)
         return str(folder / stamp)
+
+
+def _open_whole(path: str, mode: Any) -> tarfile.TarFile:
+    """Open a tar that raises if it is cut short or damaged, where `tarfile` would just list fewer members."""
+
+    class Header(tarfile.TarInfo):
+        has_ended = False  # whether the last block was one of the zeros that end a tar
+
+        @classmethod
+        def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
+            had_ended, cls.has_ended = cls.has_ended, False
+            try:
+                return super().fromtarfile(tar)
+            except tarfile.HeaderError as error:
+                cls.has_ended = str(error) == "end of file header"
+                if cls.has_ended or (had_ended and str(error) == "empty header"):
+                    raise
+                raise ValueError(f"it is cut short or damaged after {len(tar.members):,} files") from None  # type: ignore[attr-defined]
+
+    return tarfile.open(path, mode, tarinfo=Header, ignore_zeros=True)  # tars may have been joined end to end
 
 
 def _checked(tar: tarfile.TarFile, path: str) -> Iterator[tarfile.TarInfo]:

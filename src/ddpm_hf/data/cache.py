@@ -20,14 +20,16 @@ from filelock import FileLock
 from torch import Tensor
 
 from ..config.data import DataConfig
+from ..config.options import CHANNEL_COUNTS
 from ..errors import InputError, first_line, flag, is_out_of_memory
 from ..images import from_pixels, read_pixels
-from ..images.ranges import EVERY_KIND, Ranges, Survey, declared_range, range_of
+from ..images.decoding import DECODER_ERRORS, count_bands
+from ..images.ranges import BAND, EVERY_KIND, Ranges, Survey, band_ranges, declared_range, range_of
 from ..runtime.progress import progress_bar
 from ..runtime.storage import cache_root, new_cache_folder
 from .rows import Row, Source, evenly_spaced
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 MAX_KEPT_SIDE = 256
 DEFAULT_SIDE = 64
 RANDOM_CROP_ASPECT = 2.0  # how much longer than the crop a stored picture may be
@@ -56,6 +58,10 @@ class Pictures:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, *self.size
+
+    @property
+    def has_bands(self) -> bool:
+        return bool(band_ranges(self.ranges))
 
     @cached_property
     def distinct(self) -> np.ndarray:
@@ -130,16 +136,25 @@ def prepare(
     `channels` None: grey if all are. `known` has the ranges of a model, or of another split, to read these by.
     """
     aspect = 1.0 if config.center_crop else RANDOM_CROP_ASPECT
-    given = {EVERY_KIND: config.given_range} if config.given_range else known or {}
+    given = known or {}
+    if config.given_range:
+        given = {EVERY_KIND: config.given_range}
+    bands = len(band_ranges(known)) if known else _count_bands(source, channels)
+    if channels not in (None, *([bands] if bands else CHANNEL_COUNTS)):
+        found = f"{bands} bands" if bands else "grey or colour pictures"
+        raise InputError(f"{channels} channels are asked for, but {source.name} has {found}")
     # Grey data has one cache and one digest, whether its single channel was asked for or found.
     layout = _Layout(size, 4 if channels == 4 else 3, aspect, bool(config.preserve_input_precision))
     stamp = source.stamp()
-    cached = _cached(source, stamp, layout, config)
     # The data's own range is known only once all of it has been read. Most data has the declared one.
-    found = Survey(cached.about["seen"]).ranges()
-    ranges = {kind: range_of(kind, found | given) for kind in found}
-    if any(span != declared_range(kind) for kind, span in ranges.items()):
-        layout = replace(layout, ranges=ranges)
+    cached = _cached(source, stamp, layout.with_bands(bands), config)
+    survey = Survey(cached.about["seen"])
+    if not (bands or known) and channels in (None, 3) and survey.is_unlike_colour:
+        bands = 3
+    found_ranges = survey.ranges(as_bands=bands > 0)
+    ranges = {kind: range_of(kind, found_ranges | given) for kind in found_ranges}
+    if bands or any(span != declared_range(kind) for kind, span in ranges.items()):
+        layout = replace(layout.with_bands(bands), ranges=ranges)
         cached = _cached(source, stamp, layout, config)
     if channels == 1 and not cached.about["grey"]:
         layout = replace(layout, channels=1)
@@ -148,8 +163,17 @@ def prepare(
     damaged = [message for _, message in index["damaged"]]
     _check_damage(damaged, len(source), config.skip_damaged)
     labels = np.delete(source.labels, [row for row, _ in index["damaged"]])
-    channels = channels or (1 if index["grey"] else 3)
+    channels = channels or bands or (1 if index["grey"] else 3)
     return Pictures(rows, extents, labels, size, layout.channels, channels, index["digest"], damaged, hashes, ranges)
+
+
+def _count_bands(source: Source, channels: int | None) -> int:
+    """Return the bands of the first picture that opens, or 0. Four channels are RGBA if grey or colour is asked for."""
+    for row in source.spread(8).rows:
+        with suppress(*DECODER_ERRORS):  # decoding reports the damaged
+            bands = count_bands(row.open(), row.page, channels) or 0
+            return 0 if bands == 4 and channels in (1, 3) else bands
+    return 0
 
 
 @dataclass(frozen=True)
@@ -159,6 +183,11 @@ class _Layout:
     aspect: float
     deep: bool
     ranges: Ranges | None = None
+
+    def with_bands(self, count: int) -> "_Layout":
+        """Return the layout for so many bands, if any, before their ranges are known."""
+        ranges: Ranges = {f"{BAND}{band}": (0, 1) for band in range(count)}
+        return replace(self, channels=count, deep=True, ranges=ranges) if count else self
 
     @property
     def row_type(self) -> np.dtype:

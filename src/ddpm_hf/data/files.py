@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config.options import CHANNEL_COUNTS
 from ..errors import InputError
 from ..images.decoding import DECODER_ERRORS, Page, list_pages, sniff
 from ..runs.names import BOOKKEEPING, INDEX, RUN_MARKER
 from ..runs.pictures import our_pictures
 from .archives import MAX_BYTES_IN_MEMORY, TAR_SUFFIXES, TIFF_SUFFIXES, UNZIP_ERRORS, Archive, reading
+from .arrays import FEW_PLANES, Shape, check_matrices, check_planes, is_one_picture, name_columns
 from .rows import Row, Rows
 from .splits import split_by_name, split_words
 
@@ -35,6 +35,8 @@ SIDECARS = ("cls", "txt", "json")  # WebDataset's fields beside a picture
 OPEN_ARRAYS = 16
 Record = dict[str, Any]  # what a metadata file or a container says of one picture
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+STYLEGAN_LABELS = "dataset.json"
+FILE_NAME = "file_name"  # the column of a metadata file; in a record, the column that its picture is in
 
 # Where programs keep their own copies and thumbnails, and where systems keep what was deleted.
 _NEVER_DATA = re.compile(
@@ -51,7 +53,7 @@ def kind_of_file(name: str) -> str:
         return "junk"
     if lower.endswith(PICTURE_SUFFIXES):
         return "picture"
-    if lower.rpartition("/")[2] in METADATA_FILES:
+    if lower.rpartition("/")[2] in (*METADATA_FILES, STYLEGAN_LABELS):
         return "metadata"
     return "table" if lower.endswith(TABLE_SUFFIXES) else "container" if lower.endswith(CONTAINER_SUFFIXES) else "other"
 
@@ -117,11 +119,25 @@ class Item(NamedTuple):
 class Found:
     """The pictures in some files, the metadata files beside them, and the files that are neither."""
 
+    channels: int | None  # that the user or the model says the pictures have
+    # The shapes of the arrays and TIFFs that may be read in two ways, by their names.
+    stacks: dict[str, Shape] = field(default_factory=dict)
+    matrices: dict[str, Shape] = field(default_factory=dict)
     items: list[Item] = field(default_factory=list)
     metadata: list[tuple[str, Callable[[], bytes]]] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     # A mapped array holds its file open, and there may be more of them than a process may open.
     load: Callable[[str, str], np.ndarray] = field(default_factory=lambda: lru_cache(OPEN_ARRAYS)(_load))
+
+    def check_axes(self) -> None:
+        """Refuse arrays and TIFFs that could be read in two ways. Files that are named for their classes are stacks."""
+        if (
+            len({re.sub(r"[\W\d_]+", "", Path(name).stem) for name in self.stacks}) == 1
+            or len(self.stacks) > FEW_PLANES
+        ):
+            check_planes(next(iter(self.stacks)), [*self.stacks.values()], self.channels)
+        if self.matrices and len(self.matrices) == len(self.items):
+            check_matrices(next(iter(self.matrices)), [*self.matrices.values()])
 
 
 def rows_of(items: Sequence[Item]) -> Rows:
@@ -129,8 +145,8 @@ def rows_of(items: Sequence[Item]) -> Rows:
     return Rows.of(rows, "\0".join(row.name for row in rows), (item.path for item in items))
 
 
-def find_pictures(root: Path, names: list[str], cache_dir: Path) -> Found:
-    found, base = Found(), os.path.join(root, "")
+def find_pictures(root: Path, names: list[str], cache_dir: Path, channels: int | None = None) -> Found:
+    found, base = Found(channels), os.path.join(root, "")
     kinds = [kind_of_file(name) for name in names]
     stems = {re.sub(r"[\W\d_]+", "", name.partition(".")[0]) for name, kind in zip(names, kinds) if kind == "container"}
     for name, kind in zip(names, kinds):
@@ -161,8 +177,10 @@ def _add_picture(found: Found, item: Item, is_tiff: bool) -> None:
     pages: list[Page] = []
     if is_tiff:
         with suppress(*DECODER_ERRORS, *UNZIP_ERRORS):  # decoding will name it
-            pages = list_pages(item.row.open())  # type: ignore[arg-type]
-    if len(pages) < 2:
+            pages, shape = list_pages(item.row.open(), found.channels)  # type: ignore[arg-type]
+            if shape:
+                found.stacks[item.row.name] = shape
+    if len(pages) < 2 and all(len(page) == 2 for page in pages):
         found.items.append(item)
     else:
         found.items += [
@@ -219,19 +237,31 @@ def _slice(found: Found, file: str, path: str, index: int) -> np.ndarray:
     return found.load(file, path)[index]
 
 
-def _add_array(found: Found, name: str, file: str, shown: str, path: str, labels: np.ndarray | None = None) -> None:
-    """Add a picture of shape (H, W) or (H, W, C), or a stack of shape (N, H, W), (N, H, W, C) or (N, C, H, W)."""
+def _add_array(
+    found: Found,
+    name: str,
+    file: str,
+    shown: str,
+    path: str,
+    labels: np.ndarray | None = None,
+    column: str | None = None,
+) -> None:
+    """Add a picture of shape (H, W), (H, W, C) or (C, H, W), or a stack of such pictures."""
     array = _load(file, path)
+    about: Record = {FILE_NAME: column} if column else {}
     if array.ndim < 2 or array.shape[1] == 1 == array.ndim - 1:
         found.passed_over.append(shown)
-    elif array.ndim == 2 or (array.ndim == 3 and array.shape[2] in CHANNEL_COUNTS):
-        found.items.append(Item(name, Row(shown, partial(_load, file, path)), path))
+    elif is_one_picture(array.shape, found.channels):
+        found.items.append(Item(name, Row(shown, partial(_load, file, path)), path, about.copy if about else None))
+        if array.ndim == 2:
+            found.matrices[shown] = array.shape
     else:
+        if array.ndim == 3 and labels is None:
+            found.stacks[shown] = array.shape
         for index in range(len(array)):
-            record: Any = None if labels is None else partial(dict, label=labels[index].item())
-            found.items.append(
-                Item(name, Row(f"{shown}[{index}]", partial(_slice, found, file, path, index)), path, record)
-            )
+            record = about if labels is None else about | {"label": labels[index].item()}
+            row = Row(f"{shown}[{index}]", partial(_slice, found, file, path, index))
+            found.items.append(Item(name, row, path, record.copy if record else None))
 
 
 def _add_arrays(found: Found, name: str, archive: Archive, is_named: bool) -> None:
@@ -246,6 +276,7 @@ def _add_arrays(found: Found, name: str, archive: Archive, is_named: bool) -> No
     used = set(pictures)
     splits = split_by_name(pictures) if pictures else {}
     for split, members in splits.items():
+        columns = name_columns({member: arrays[member] for member in members})
         for member in members:
             words = split_words(member)
             fitting = [
@@ -256,5 +287,6 @@ def _add_arrays(found: Found, name: str, archive: Archive, is_named: bool) -> No
             labels = lists[fitting[0]].reshape(-1) if len(fitting) == 1 else None
             used.update(fitting if labels is not None else ())
             folder = _folder_for(name, is_named) + (f"{split}/" if len(splits) > 1 else "")
-            _add_array(found, folder + member, files[member], f"{member} in {archive.path}", archive.path, labels)
+            shown = f"{member} in {archive.path}"
+            _add_array(found, folder + member, files[member], shown, archive.path, labels, columns.get(member))
     found.passed_over += [f"{name}/{member}" for member in files if member not in used]

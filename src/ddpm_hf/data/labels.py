@@ -6,7 +6,7 @@ import json
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ import numpy as np
 from ..config.data import DataConfig
 from ..errors import InputError, first_line, flag
 from ..runtime.names import same_spelling
-from .files import Found, Item, Record
+from .files import FILE_NAME, STYLEGAN_LABELS, Found, Item, Record
 from .rows import number_labels
 
-FILE_NAME = "file_name"
 LABEL_COLUMNS = ("label", "cls")
 MAX_CLASSES = 25_000
+_STORED_BY_STYLEGAN = re.compile(
+    r"\d{5}/img\d{8}\.\w+$"
+)  # its folders hold a thousand pictures each, and are no classes
 
 
 def label_items(
@@ -42,7 +44,7 @@ def label_items(
             notes.append(f"{labels.count(None):,} pictures have no label, such as {items[labels.index(None)].name}")
         names = sort_labels({label for label in labels if label})
     else:
-        parts = (item.name.split("/")[depth:] for item in items)
+        parts = (_STORED_BY_STYLEGAN.sub("", item.name).split("/")[depth:] for item in items)
         labels = [_plain_name(part[0]) if len(part) > 1 else None for part in parts]
         names = sorted({name for name in labels if name})
     return items, number_labels(labels, names), names
@@ -89,7 +91,9 @@ def _plain_name(name: str) -> str:
 def _read_metadata(name: str, content: bytes) -> list[tuple[str, Record]]:
     """Parse a metadata file into its rows, each with its picture's name from the same root as `name`."""
     try:
-        if name.lower().endswith(".parquet"):
+        if name.lower().endswith(STYLEGAN_LABELS):
+            records = _read_stylegan(content)
+        elif name.lower().endswith(".parquet"):
             import pyarrow.parquet
 
             records = pyarrow.parquet.read_table(io.BytesIO(content)).to_pylist()
@@ -111,6 +115,14 @@ def _read_metadata(name: str, content: bytes) -> list[tuple[str, Record]]:
             role = column.removesuffix(FILE_NAME).rstrip("_") or "image"
             found.append((_plain_name(posixpath.normpath(path)), others | {FILE_NAME: role}))
     return found
+
+
+def _read_stylegan(content: bytes) -> list[Record]:
+    """Parse the `dataset.json` of StyleGAN and EDM. Another program's file of that name says nothing."""
+    parsed = json.loads(content)
+    rows = parsed.get("labels") if isinstance(parsed, dict) else None
+    pairs = [row for row in rows if isinstance(row, list) and len(row) == 2] if isinstance(rows, list) else []
+    return [{FILE_NAME: name, "label": label} for name, label in pairs]
 
 
 def _read_lines(text: str) -> list[Record]:
@@ -182,4 +194,25 @@ def pick_labels(records: list[Record], asked: str | None, needed: bool) -> list[
     column = pick_column(simple, "label", asked, candidates)
     if len(set(simple[column])) > MAX_CLASSES:
         raise InputError(f"the column {column} has {len(set(simple[column]))} different values, too many to be classes")
-    return simple[column]
+    return simple[column] if are_classes(column, simple[column], bool(asked), needed) else None
+
+
+def are_classes(column: str, labels: Sequence[Any], is_asked: bool, is_needed: bool) -> bool:
+    """Tell classes from measurements, which have fractions. If those repeat, naming their column makes them classes."""
+    present = [str(label) for label in labels if label is not None]
+    try:
+        fractions = [label for label in sorted(set(present)) if float(label) % 1]
+    except ValueError:
+        return True
+    repeat = 2 * len(set(present)) <= len(present)
+    if not fractions or (is_asked and repeat):
+        return True
+    if is_asked or is_needed:
+        way_out = (
+            f"To make each value a class, pass {flag('label_column', column)}. Otherwise round" if repeat else "Round"
+        )
+        raise InputError(
+            f"the column {column} holds measurements such as {fractions[0]}, not classes. {way_out} them to a few "
+            "whole numbers or names"
+        )
+    return False

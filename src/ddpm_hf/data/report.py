@@ -20,8 +20,12 @@ def class_counts(source: Source, pictures: Pictures) -> dict[str, int]:
     return dict(zip(source.class_names, counts.tolist()))
 
 
+def describe_channels(pictures: Pictures) -> str:
+    return f"with {pictures.channels} bands" if pictures.has_bands else KINDS[pictures.channels]
+
+
 def describe(source: Source, pictures: Pictures, every_class: bool = False) -> list[str]:
-    shape = f"{pictures.size[0]}x{pictures.size[1]} {KINDS[pictures.channels]}"
+    shape = f"{pictures.size[0]}x{pictures.size[1]} {describe_channels(pictures)}"
     lines = [f"Data: {len(pictures):,} pictures from {source.name} ({source.split}), as {shape}"]
     if source.conditions:
         lines.append("Each is paired with a condition")

@@ -1,24 +1,24 @@
 """Opens the data that a config names (a folder, a file, a Hub dataset or data in memory) as a `Source`."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..config.data import DataConfig
 from ..errors import InputError, flag, speaks_in_flags
-from ..images.decoding import diagnose, sniff
 from ..runtime.names import locate
 from ..runtime.storage import cache_root
+from .contents import check_not_annotations, choose_files, no_pictures
 from .files import DATASET_SUFFIXES, Found, Listing, find_pictures, kind_of_file, list_folder, rows_of
 from .given import GivenData
 from .labels import label_items
 from .pairs import ConditionFolder
 from .rows import Source
-from .splits import choose_splits, read_card, shared_depth, split_by_folder, split_by_name
+from .splits import Card, choose_splits, read_card, shared_depth, split_by_folder, split_by_name
 
 SAVED_DATASET_FILES = {"dataset_dict.json", "state.json"}
 Openers = dict[str, Callable[[], Source]]  # by split
@@ -48,12 +48,15 @@ def open_source(
     ignored: Sequence[str] = (),
     knows_classes: bool = False,
     given: GivenData | None = None,
+    channels: int | None = None,
 ) -> Source:
     """Open one split of the data that the config names, or of `given`.
 
     `prefer` lists the splits to look for when the config names none; `ignored` names files in a folder.
     With `knows_classes` the labels are used if there are any, so a choice among columns is not left open.
+    `channels` are those of the model that the data is for, which tell bands from stacks.
     """
+    config = replace(config, channels=config.channels or channels)
     data = _find_dataset(config, given, need_labels or knows_classes, ignored)
     split, held_out = choose_splits(list(data.splits), config.split, prefer)
     source = data.open(split, config)
@@ -85,6 +88,8 @@ def _find_dataset(config: DataConfig, given: GivenData | None, needs_labels: boo
     if given:
         if name is not None:
             raise InputError(f"the pictures are given twice: as dataset, and by {flags}")
+        if config.data_files:
+            raise InputError(f"{flag('data_files')} has no effect on a dataset that is given")
         splits: Openers = {split: partial(given.open, split, config, needs_labels) for split in given.splits}
         return _Dataset("the given dataset", None, splits)
     if name is None:
@@ -112,6 +117,8 @@ def _hub_dataset(name: str, config: DataConfig, needs_labels: bool) -> _Dataset:
         return read_table(hub.load(split), config, needs_labels)
 
     hub = HubDataset(name, config)
+    if config.data_files and not hub.snapshot:
+        raise InputError(f"{flag('data_files')} picks among local files; a Hub dataset's files are its author's choice")
     if hub.snapshot:
         data = _Folder(hub.snapshot, list_folder(hub.snapshot), name, config, needs_labels).dataset()
         return replace(data, name=name, notes=hub.notes + data.notes, hub_id=name)
@@ -133,19 +140,33 @@ class _Folder:
 
     def _splits(self, names: list[str]) -> Openers:
         card = read_card(self.root, names, self.config.dataset_config_name)
+        if pattern := self.config.data_files:
+            # As in a shell, `**/` also stands for no folder at all.
+            if not (
+                files := [
+                    name
+                    for name in names
+                    if any(fnmatchcase(name, each) for each in (pattern, pattern.replace("**/", "")))
+                ]
+            ):
+                raise InputError(f"no file in {self.location} matches {flag('data_files', pattern)}")
+            card = Card(files, None, card.class_names)
         if SAVED_DATASET_FILES.intersection(names) and any(name.endswith(".arrow") for name in names):
             from .tables import load_saved, read_table
 
             saved = load_saved(self.root).items()
             return {split: partial(read_table, table, self.config, self.needs_labels) for split, table in saved}
-        kinds = self._by_kind(card.files)
+        is_chosen = bool(self.config.data_files) or card.files != names or len(names) == 1
+        kinds, passed_over, notes = choose_files(self.root, card.files, self.listing, self._list, is_chosen)
+        self.passed_over += passed_over
+        self.notes += notes
         if kinds["table"]:
             splits = card.splits or split_by_name(kinds["table"])
             return {split: partial(self._open_tables, files, card.class_names) for split, files in splits.items()}
         # Metadata also counts where a configuration's patterns do not name it.
         metadata = sorted({*kinds["metadata"], *(name for name in names if kind_of_file(name) == "metadata")})
         if not (names := sorted(kinds["picture"] + kinds["container"])):
-            raise self._no_pictures()
+            raise no_pictures(self.root, self.location, self.passed_over)
         splits = card.splits or ({"train": names} if kinds["picture"] else split_by_name(names))
         if list(splits) != ["train"]:
             return {split: partial(self._open_files, files, metadata) for split, files in splits.items()}
@@ -155,45 +176,16 @@ class _Folder:
         depth = shared_depth(splits["train"])  # for all splits, since a small one may hold a single class
         return {split: partial(self._open_items, found, set(files), depth) for split, files in splits.items()}
 
-    def _by_kind(self, names: list[str]) -> dict[str, list[str]]:
-        """Group files by kind, leaving out stray tables and archives, and our samples beside other data."""
-        kinds = defaultdict(list)
-        for name in names:
-            kind = kind_of_file(name)
-            kinds["picture" if kind == "other" and sniff(str(self.root / name)) else kind].append(name)
-        samples = self.listing.samples
-        if samples and any(kinds[kind] for kind in ("picture", "table", "container")):
-            self.notes.append(f"{len(samples):,} files that ddpm-hf wrote are left out, such as {samples[0]}")
-        else:
-            for name in samples:
-                kinds[kind_of_file(name)].append(name)
-        pictures, tables, containers = (len(kinds[kind]) for kind in ("picture", "table", "container"))
-        if tables >= max(1, pictures):
-            unread = kinds.pop("picture") + kinds.pop("container")
-        else:
-            unread = kinds.pop("table") + (kinds.pop("container") if containers < pictures else [])
-        if unread:
-            self.notes.append(
-                f"{len(unread):,} other data files are not read, such as {unread[0]}; name them on their own"
-            )
-        self.passed_over += kinds["other"] + kinds["junk"] + unread
-        return kinds
-
-    def _no_pictures(self) -> InputError:
-        others = f" among its {len(self.passed_over):,} files" if self.passed_over else ""
-        for name in self.passed_over[:100]:
-            with suppress(OSError):
-                if (self.root / name).stat().st_size and (why := diagnose(self.root / name)):
-                    others += f". {name}: {why}"
-                    break
-        return InputError(f"{self.location} holds no pictures{others}")
+    def _list(self, names: list[str]) -> Found:
+        return find_pictures(self.root, names, self.cache, self.config.channels)
 
     def _find(self, names: list[str], metadata: list[str]) -> Found:
         above = [name for name in metadata if any(file.startswith(name.rpartition("/")[0]) for file in names)]
-        found = find_pictures(self.root, names + [name for name in above if name not in names], self.cache)
+        found = self._list(names + [name for name in above if name not in names])
         self.passed_over += found.passed_over
         if not found.items:
-            raise self._no_pictures()
+            raise no_pictures(self.root, self.location, self.passed_over)
+        found.check_axes()
         return found
 
     def _open_files(self, names: list[str], metadata: list[str]) -> Source:
@@ -205,6 +197,8 @@ class _Folder:
         notes: list[str] = []
         items = [item for item in found.items if item.name in names]
         items, labels, class_names = label_items(items, found, depth, self.config, self.needs_labels, notes)
+        if not self.config.data_files:
+            check_not_annotations(Counter(class_names[label] for label in labels.tolist() if label >= 0))
         conditions = None
         if self.config.condition_dir:
             folder = ConditionFolder(self.config.condition_dir, self.cache)

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import datasets
 import numpy as np
+import pyarrow.parquet
 import xxhash
 from datasets.utils.file_utils import xopen
 from datasets.utils.py_utils import temporary_assignment
@@ -19,7 +20,7 @@ from ..config.data import DataConfig
 from ..errors import InputError
 from ..runtime.storage import cache_root
 from .archives import Archive, reading
-from .labels import LABEL_COLUMNS, MAX_CLASSES, pick_column
+from .labels import LABEL_COLUMNS, MAX_CLASSES, are_classes, pick_column
 from .rows import Row, Rows, Source, number_labels, stamp_files
 
 OPEN_ARCHIVES = 16
@@ -42,6 +43,19 @@ def load_files(paths: list[str], cache: Path) -> datasets.Dataset:
                 patterns = [glob.escape(path) for path in files]
                 parts.append(datasets.load_dataset(builder, data_files=patterns, cache_dir=str(folder), split="train"))
     return parts[0] if len(parts) == 1 else datasets.concatenate_datasets(parts)
+
+
+def count_pictures(path: Path) -> int:
+    """Return the rows of a table that has a column of pictures, and 0 for any other or one that cannot be read."""
+    try:
+        if path.suffix.lower() == ".parquet":
+            rows, schema = pyarrow.parquet.read_metadata(path).num_rows, pyarrow.parquet.read_schema(path)
+        else:
+            table = datasets.table.MemoryMappedTable.from_file(str(path))
+            rows, schema = len(table), table.schema
+    except (OSError, pyarrow.ArrowException):
+        return 0
+    return rows if _image_columns(datasets.Features.from_arrow_schema(schema)) else 0
 
 
 def load_saved(folder: Path) -> dict[str, datasets.Dataset]:
@@ -160,6 +174,8 @@ def _find_classes(
         return column, named[column]
     if not isinstance(features[column], datasets.Value):
         raise InputError(f"the column {column} does not hold one class for each picture")
+    if not are_classes(column, table.with_format("arrow")[column][:].to_pylist(), bool(asked), needed):
+        return None, []
     values = sorted(value for value in table.unique(column) if value is not None)
     if len(values) <= MAX_CLASSES and (asked or len(values) < len(table)):
         return column, [str(value) for value in values]

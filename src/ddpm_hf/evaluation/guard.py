@@ -130,7 +130,7 @@ def describe_verdict(verdict: Verdict) -> str:
 
 def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> tuple[CopyCheck, Verdict]:
     """Check a saved model against the pictures that `config` or `dataset` gives, and record what that settles."""
-    source = open_source(config, given=given_data(dataset))
+    source = open_source(config, given=given_data(dataset), channels=pipeline.picture_shape[0])
     earlier = verdict_of(pipeline) or Verdict()
     uncleared = uncleared_sources(pipeline)
     covered = _sources_in(source, config, pipeline, uncleared)

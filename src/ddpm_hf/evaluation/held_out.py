@@ -94,7 +94,9 @@ def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> M
     given = read_conditions(part, config, pictures.size, pairing)
     labels = class_labels(pipeline, source, pictures.labels[indices]) if pipeline.class_names else []
     network = None
-    if "fd_dinov2" in names and (config.metrics or len(indices) > statistics.NEIGHBOURS):
+    if pictures.has_bands and config.metrics and "fd_dinov2" in names:
+        raise InputError("fd_dinov2 judges photographs, and cannot score bands of data")
+    if "fd_dinov2" in names and not pictures.has_bands and (config.metrics or len(indices) > statistics.NEIGHBOURS):
         if len(indices) <= statistics.NEIGHBOURS:
             raise InputError(f"fd_dinov2 needs at least 4 pairs; got {len(indices)}")
         name = config.dinov2_model or (PUBLISHED_DINO if config.metrics else SMALL_DINO)

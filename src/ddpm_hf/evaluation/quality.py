@@ -78,6 +78,8 @@ def score_samples(
     For a summary, as many real pictures as there are samples are set apart and scored as the samples are.
     """
     config, processes = scoring.config, scoring.processes
+    if networks and real.has_bands:
+        raise InputError(f"{networks[0][1][0]} judges photographs, and cannot score bands of data; `copies` can")
     # A picture's duplicate would be its nearest neighbour, at a distance of nothing.
     usable = len(real.distinct) if {*OWN_PROTOCOL} & {name for _, names in networks for name in names} else len(real)
     if networks and min(samples.count, usable) <= statistics.NEIGHBOURS:

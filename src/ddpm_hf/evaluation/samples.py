@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..config.sampling import EvaluationConfig
 from ..data.cache import MAX_KEPT_SIDE, Pictures, choose_size, prepare
-from ..data.report import KINDS
+from ..data.report import describe_channels
 from ..data.rows import Source
 from ..data.sources import open_source
 from ..errors import InputError, flag
@@ -81,7 +81,7 @@ def of_model(pipeline: DDPMPipeline, source: Source, config: EvaluationConfig) -
 def of_folder(folder: str, data: Source, config: EvaluationConfig) -> tuple[Samples, Pictures]:
     """Return the samples in a folder, and real pictures to match. Deep samples are read in the data's range."""
     plain = EvaluationConfig(train_data_dir=folder, cache_dir=config.cache_dir)
-    source = open_source(plain, ignored=(GRID,))
+    source = open_source(plain, ignored=(GRID,))  # earlier releases put it among the samples
     source = source.head(config.num_images or len(source))
     size = config.size or source.usual_size or choose_size(source, config)
     pictures = prepare(source, replace(config, value_range=None), size, config.channels)
@@ -105,12 +105,12 @@ def _read_matching(
             f"the data is {found[0]}x{found[1]}, but {subject} {size[0]}x{size[1]}; "
             f"to resize the data, pass {flag('resolution', f'{size[0]}x{size[1]}')}"
         )
-    wanted = config.channels or (channels if channels == 4 or encoding.converted else None)
+    wanted = config.channels or (channels if channels not in (1, 3) or encoding.converted else None)
     config = replace(config, preserve_input_precision=config.preserve_input_precision or encoding.deep)
     pictures = prepare(source, config, size, wanted, encoding.ranges)
     if pictures.channels != channels:
         raise InputError(
-            f"the data is {KINDS[pictures.channels]} ({pictures.channels} channels), but {subject} {channels} "
+            f"the data is {describe_channels(pictures)} ({pictures.channels} channels), but {subject} {channels} "
             f"channels; to convert the data, pass {flag('channels', channels)}"
         )
     return pictures

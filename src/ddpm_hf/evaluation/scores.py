@@ -49,15 +49,17 @@ def evaluate(model: Model | list[Model], config: EvaluationConfig | None = None,
         list, those scores under each model's name, all from the same seeds and the same real pictures.
     """
     config = config or EvaluationConfig()
+    processes = start_processes(config)
     compares = isinstance(model, list | tuple)
     models: Any = model if compares else [model]
-    scoring = Scoring(
-        config, start_processes(config), partial(open_source, config, given=given_data(dataset)), compares
-    )
     names = [f"model {at}" if _is_pipeline(each) else str(each) for at, each in enumerate(models, 1)]
     pipelines = {name: _open(each, config) for name, each in zip(names, models)}
     if not pipelines or len({each.picture_shape for each in pipelines.values() if each}) > 1:
         raise InputError("give one or more models that make pictures of one size, or their scores cannot be compared")
+    channels = next((each.picture_shape[0] for each in pipelines.values() if each), None)
+    scoring = Scoring(
+        config, processes, partial(open_source, config, given=given_data(dataset), channels=channels), compares
+    )
     affordable = min(affordable_samples(each, config) for each in pipelines.values())
     # Each is let go once it is scored, with its packed weights and graphs.
     results = Comparison({name: _score(scoring, pipelines.pop(name), name, affordable) for name in list(pipelines)})
@@ -135,7 +137,7 @@ def _summary(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str, affor
     real_count = min(config.num_real_images, count + REFERENCE_PICTURES)
     dinov2_model = config.dinov2_model or SMALL_DINO
     config = replace(config, num_images=count, num_real_images=real_count, dinov2_model=dinov2_model)
-    if min(count, len(source) - count) > NEIGHBOURS:
+    if min(count, len(source) - count) > NEIGHBOURS and not (pipeline and pipeline.encoding.has_bands):
         with Extras().attempt("load DINOv2 to judge the samples", InputError):
             networks = load_networks(config, scoring.processes.device, _has_classes(pipeline, source))
     return scores | _of_samples(replace(scoring, config=config), pipeline, folder, source, networks)

@@ -17,7 +17,7 @@ import yaml
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError
-from ..images.ranges import describe_ranges
+from ..images.ranges import band_ranges, describe_ranges
 from ..images.reading import MODES
 from ..models.classes import has_positions
 from ..models.info import ModelInfo
@@ -240,7 +240,8 @@ def _shapes(model: SavedModel) -> dict[str, Any]:
         channels -= depth
     return {
         "channels": channels,
-        "colours": COLOURS.get(channels, f"{channels}-channel"),
+        "colours": f"{channels}-band" if info.encoding.has_bands else COLOURS.get(channels, f"{channels}-channel"),
+        "bands": [[float(low), float(high)] for low, high in band_ranges(info.encoding.ranges)],
         "height": height,
         "width": width,
         "sample_size": sample_size,

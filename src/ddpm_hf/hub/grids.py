@@ -5,7 +5,7 @@ from PIL import Image
 
 from ..config.options import SamplingOptions
 from ..evaluation.guard import CopyCheck
-from ..images import grid, to_pil
+from ..images import grid
 from ..models.classes import ClassIndex
 from ..models.verdict import uncleared_sources, verdict_of
 from ..pipeline.pipeline import DDPMPipeline
@@ -30,7 +30,8 @@ class SampleGrid:
         self._image: Image.Image | None = None
 
     def image(self) -> Image.Image:
-        self._image = self._image or grid(to_pil(self.series.pipeline.decode(self.samples)), self.columns)
+        pipeline = self.series.pipeline
+        self._image = self._image or grid(pipeline.to_pil(pipeline.decode(self.samples)), self.columns)
         return self._image
 
     def image_without(self, check: CopyCheck) -> Image.Image | None:

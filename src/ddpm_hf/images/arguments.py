@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import InputError, first_line
 from .decoding import Source, upright_size
 from .pixels import to_unit
-from .ranges import PLAIN, Ranges, Survey
+from .ranges import PLAIN, Ranges, Survey, band_ranges
 from .reading import read_pixels
 
 Given = Source | Sequence[Source] | Tensor | np.ndarray
@@ -41,6 +41,8 @@ def read_batch(
 
 
 def _read_file(source: Source, shape: tuple[int, int, int], ranges: Ranges) -> Tensor:
+    if band_ranges(ranges):
+        return as_unit_batch(read_pixels(source, shape[1:], shape[0], ranges=ranges) / 65535)
     survey = Survey()
     pixels = read_pixels(source, shape[1:], shape[0], survey=survey)
     own = survey.ranges()

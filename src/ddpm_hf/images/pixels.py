@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..errors import InputError
-from .reading import MODES
+from ..config.options import CHANNEL_COUNTS
+
+MOST_TILES = 16
 
 
 def from_pixels(pixels: Tensor) -> Tensor:
@@ -25,9 +27,13 @@ def to_pixels(x: Tensor) -> Tensor:
     return (to_unit(x) * 255).round().to(torch.uint8).permute(0, 2, 3, 1)
 
 
-def to_pil(x: Tensor) -> list[Image.Image]:
-    if x.shape[1] not in MODES:
-        raise InputError(f'{x.shape[1]} channels make no picture; use output_type="np" or "pt"')
+def to_pil(x: Tensor, has_bands: bool = False) -> list[Image.Image]:
+    """Turn (B, C, H, W) in [-1, 1] into pictures. Three bands show as colours, and others as grey tiles."""
+    if x.shape[1] not in ((1, 3) if has_bands else CHANNEL_COUNTS):
+        tiles = x[:, :MOST_TILES]
+        columns = math.ceil(math.sqrt(tiles.shape[1]))
+        tiles = F.pad(tiles, (0, 0, 0, 0, 0, -tiles.shape[1] % columns), value=1.0)
+        x = tiles.unflatten(1, (-1, columns)).transpose(2, 3).flatten(3).flatten(1, 2)[:, None]
     return [Image.fromarray(pixels.squeeze(2).numpy()) for pixels in to_pixels(x).cpu()]
 
 

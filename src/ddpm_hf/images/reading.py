@@ -9,7 +9,7 @@ from PIL import Image, ImageCms, ImageOps
 from ..config.options import LUMA
 from ..errors import InputError
 from .decoding import Page, Raster, Source, decode, orientation_of
-from .ranges import PLAIN, Ranges, Survey, range_of
+from .ranges import BAND, PLAIN, Ranges, Survey, band_ranges, range_of
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _TURNS = {
@@ -35,12 +35,16 @@ def read_pixels(
 ) -> np.ndarray:
     """Read a picture as (height, width, channels): resized with antialiasing to cover `size`, then centre-cropped.
 
-    The longer side keeps up to `max_aspect` times its share, for random crops. The type is uint8, or with
-    `deep` uint16. `ranges` says which stored values are black and white, and `survey` is told which were seen.
+    The longer side keeps up to `max_aspect` times its share, for random crops. The type is uint8, or uint16
+    for bands and if `deep`. `ranges` says which stored values are black and white,
+    and `survey` is told which were seen.
     """
-    stored = decode(source, page, 4 * max(size))
+    bands = len(band_ranges(ranges))
+    stored = decode(source, page, 4 * max(size), bands > 0)
     if survey is not None:
         _survey(stored, survey)
+    if ranges and bands:
+        return _band_pixels(stored, size, bands, max_aspect, ranges)
     if isinstance(stored, Raster):
         levels, orientation, profile = _levels(stored, ranges), stored.orientation, stored.profile
         image = Image.fromarray((levels[..., 0] if levels.shape[2] == 1 else levels).round().astype(np.uint8))
@@ -62,10 +66,13 @@ def read_pixels(
 
 def _survey(stored: Image.Image | Raster, survey: Survey) -> None:
     if isinstance(stored, Raster):
-        low, high = float(stored.values.min()), float(stored.values.max())
-        if not np.isfinite([low, high]).all():
+        planes = np.moveaxis(stored.values, 2, 0)
+        extremes = [(float(plane.min()), float(plane.max())) for plane in planes]
+        if not np.isfinite(extremes).all():
             raise InputError("it holds values that are not finite (NaN or inf)")
-        survey.add(stored.kind, low, high)
+        for band, (low, high) in enumerate(extremes):
+            survey.add(stored.kind, low, high)
+            survey.add(f"{BAND}{band}", low, high)
     elif survey.seen.get(PLAIN, (0, 0))[1] <= 1:  # all that matters of 8 bits is whether they are a 0/1 mask
         survey.add(PLAIN, 0, float(np.asarray(stored).max()) if stored.mode in ("L", "RGB") else 255)
 
@@ -146,3 +153,18 @@ def _deep_pixels(
         alpha = fit(alpha).clip(0, 1)
         pixels = np.dstack([np.where(alpha > 0, pixels / alpha.clip(min=1e-6), 0), alpha * 255])
     return (pixels.clip(0, 255) * 257.0).round().astype(np.uint16)
+
+
+def _band_pixels(
+    stored: Image.Image | Raster, size: tuple[int, int], count: int, max_aspect: float, ranges: Ranges
+) -> np.ndarray:
+    """Do the work of `read_pixels` for bands of data, each in its own range. They have no colours and no alpha."""
+    values = stored.values if isinstance(stored, Raster) else np.atleast_3d(np.asarray(stored))
+    if values.shape[2] != count:
+        raise InputError(f"it has {values.shape[2]} channels, but {count} bands are needed")
+    orientation = stored.orientation if isinstance(stored, Raster) else orientation_of(stored)
+    planes = []
+    for band, (low, high) in enumerate(band_ranges(ranges)):
+        unit = ((values[..., band] - np.float64(low)) / (high - low)).clip(0, 1).astype(np.float32)
+        planes.append(np.asarray(_fitted(Image.fromarray(unit), orientation, size, max_aspect)))
+    return (np.dstack(planes).clip(0, 1) * 65535).round().astype(np.uint16)

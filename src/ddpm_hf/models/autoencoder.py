@@ -1,7 +1,7 @@
 """The pretrained autoencoder of a latent model: pictures in, pictures out."""
 
-import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,33 @@ DEVICE_PIXELS = 2**21
 
 
 def load_autoencoder(name: str | Path, cache_dir: str | Path | None, allow_pickle: bool) -> AutoencoderKL:
-    """`name` is a Hub id or a folder: the autoencoder's own, or a latent model's."""
-    location, is_local = locate(name, "autoencoder")
-    inner = [part for part in ("vqvae", "vae") if is_local and os.path.isdir(os.path.join(location, part))]
-    options: dict[str, Any] = {"subfolder": inner[0] if inner else None, "cache_dir": cache_dir}
+    """Load an autoencoder from a Hub id or a folder: its own, or that of a pipeline which holds it."""
+    location, _ = locate(name, "autoencoder")
     try:
-        kind = AutoencoderKL.load_config(location, **options).get("_class_name")
-        if kind != "AutoencoderKL":
-            raise InputError(f"it is a {kind}, not an AutoencoderKL")
-        autoencoder = AutoencoderKL.from_pretrained(location, use_safetensors=None if allow_pickle else True, **options)
+        subfolder = _first(partial(_check_kind, location, cache_dir=cache_dir), "subfolder", (None, "vqvae", "vae"))
+        options = {"subfolder": subfolder, "cache_dir": cache_dir, "use_safetensors": None if allow_pickle else True}
+        load = partial(AutoencoderKL.from_pretrained, location, **options)
+        return _first(load, "variant", (None, "fp16", "bf16")).requires_grad_(False)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the autoencoder {name}: {first_line(error)}") from error
-    return autoencoder.requires_grad_(False)
+
+
+def _first(function: Callable[..., Any], argument: str, values: tuple[str | None, ...]) -> Any:
+    """Return what `function` gives for the first value that it finds files for, or else raise its first error."""
+    errors = []
+    for value in values:
+        try:
+            return function(**{argument: value})
+        except OSError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _check_kind(location: str, subfolder: str | None, cache_dir: str | Path | None) -> str | None:
+    kind = AutoencoderKL.load_config(location, subfolder=subfolder, cache_dir=cache_dir).get("_class_name")
+    if kind != "AutoencoderKL":
+        raise InputError(f"it is a {kind}, not an AutoencoderKL")
+    return subfolder
 
 
 def reduction(autoencoder: AutoencoderKL) -> int:

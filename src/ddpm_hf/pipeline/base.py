@@ -12,13 +12,14 @@ import diffusers
 import torch
 from diffusers import AutoencoderKL, SchedulerMixin, UNet2DModel
 from diffusers.utils.torch_utils import randn_tensor
+from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor
 
 from ..diffusion import Diffusion
 from ..diffusion.schedules import spaced_timesteps
 from ..errors import InputError, check_range, first_line, flag
-from ..images import Encoding, Given, read_batch
+from ..images import Encoding, Given, read_batch, to_pil
 from ..models import autoencoder
 from ..models.classes import Classes, as_list, class_names
 from ..models.clusters import Clustered, Clusters
@@ -33,7 +34,7 @@ from ..runtime.devices import compute_dtype, map_tensors, send
 from ..runtime.progress import progress_bar
 from ..runtime.storage import follow_umask
 from ..samplers import Denoiser, Noise, Sampler, Step, run
-from ..scheduler import DDPMScheduler
+from ..scheduler import DDPMScheduler, check_is_ddpm
 from ..unet import sample_shape
 
 logger = logging.getLogger(__name__)
@@ -109,6 +110,8 @@ class BasePipeline(diffusers.DDPMPipeline):
             return "a paired model has no bpd; its scores are psnr and fd_dinov2"
         if self.student_steps:
             return "a distilled student cannot give a likelihood; use its teacher for that"
+        if self.encoding.has_bands:
+            return "a model of bands has no bpd: its bound is for pixels of 8 bits"
         if self.is_latent:
             return "a latent model has no bpd: its bound is on latents, and says nothing about pixels"
         return None
@@ -170,6 +173,10 @@ class BasePipeline(diffusers.DDPMPipeline):
         if self.vqvae is None:
             return samples
         return autoencoder.decode(self.vqvae, samples.to(self.execution_device) / self.vqvae.config.scaling_factor)
+
+    def to_pil(self, pictures: Tensor) -> list[Image.Image]:
+        """Turn (B, *picture_shape) in [-1, 1] into PIL images. Bands of data show as tiles."""
+        return to_pil(pictures, self.encoding.has_bands)
 
     def network(self, precision: str = "auto") -> Network:
         """Return the UNet on the fastest path at hand, as `network(x_t, t, conditioning)`."""
@@ -277,6 +284,13 @@ class BasePipeline(diffusers.DDPMPipeline):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         """Load a model as diffusers does, except that pickled weights load only with `use_safetensors=False`."""
         location = os.path.expanduser(pretrained_model_name_or_path)
+        index = cls.load_config(location, **{name: kwargs[name] for name in DOWNLOAD_OPTIONS if name in kwargs})
+        parts = [name for name, kind in index.items() if isinstance(kind, list) and len(kind) == 2 and kind[1]]
+        if unknown := [name for name in parts if name not in ("unet", "scheduler", "vqvae")]:
+            raise InputError(
+                f"its {index.get('_class_name')} has a part that ddpm-hf would not run, {unknown[0]}; "
+                "open it with that pipeline"
+            )
         try:
             pipe = super().from_pretrained(location, **{"use_safetensors": True} | kwargs)
         except OSError as error:
@@ -286,6 +300,7 @@ class BasePipeline(diffusers.DDPMPipeline):
                 f"{pretrained_model_name_or_path} has no readable safetensors weights. If it has a pickled .bin "
                 "that you trust, convert it with from_pretrained(..., use_safetensors=False).save_pretrained(...)"
             ) from error
+        check_is_ddpm(pipe.scheduler)
         if "unet" not in kwargs:  # a network that is passed in comes alone
             if (info := pipe.info.guide) and (unet := _load_beside(UNet2DModel, location, GUIDE, kwargs)):
                 pipe.guide = Guide(unet, info.steps, info.scale, info.fade, info.temperature)

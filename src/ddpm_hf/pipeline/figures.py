@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import likelihood
 from ..errors import InputError, check_range
-from ..images import Given, grid, read_batch, to_pil
+from ..images import Given, grid, read_batch
 from ..runs import plots
 from ..samplers import Noise, Step, ancestral, final
 from .base import BasePipeline, Generators
@@ -54,7 +54,7 @@ def progressive(
     shown = torch.linspace(0, pipe.step_count(num_inference_steps) - 1, num_frames).round().tolist()
     frames = [step.x0 for step in steps if step.index in shown and step.x0 is not None]
     if gif is not None:
-        grids = [grid(to_pil(pipe.decode(frame))) for frame in frames]
+        grids = [grid(pipe.to_pil(pipe.decode(frame))) for frame in frames]
         pauses = [200] * (len(grids) - 1) + [1500]  # in milliseconds
         grids[0].save(Path(gif).expanduser(), save_all=True, append_images=grids[1:], duration=pauses, loop=0)
     return _table(pipe, frames)
@@ -82,7 +82,7 @@ def shared_latents(
         fork = min(trunk, key=lambda step: abs(step.t + 1 - t))
         copies = states[fork.index].expand(num_branches, -1, -1, -1)
         rows += [states[fork.index], final(_denoise(pipe, copies, fork.t + 1, num_inference_steps, noise))]
-    return grid(to_pil(pipe.decode(torch.cat(rows))), num_branches + 1)
+    return grid(pipe.to_pil(pipe.decode(torch.cat(rows))), num_branches + 1)
 
 
 def interpolate(
@@ -112,7 +112,7 @@ def interpolate(
     noisy = pipe.diffusion.q_sample(ends, t - 1, shared_noise(ends))
     shares = torch.linspace(0, 1, num_frames, device=ends.device).view(-1, 1, 1, 1)
     mixes = final(_denoise(pipe, torch.lerp(noisy[0], noisy[1], shares), t, num_inference_steps, shared_noise))
-    return grid(to_pil(pipe.decode(torch.cat([ends[:1], mixes, ends[1:]]))), num_frames + 2)
+    return grid(pipe.to_pil(pipe.decode(torch.cat([ends[:1], mixes, ends[1:]]))), num_frames + 2)
 
 
 def bits_per_dim(
@@ -150,7 +150,7 @@ def _read(pipe: BasePipeline, images: Given) -> Tensor:
 
 
 def _table(pipe: BasePipeline, columns: list[Tensor]) -> Image.Image:
-    return grid(to_pil(pipe.decode(torch.stack(columns, dim=1).flatten(0, 1))), len(columns))
+    return grid(pipe.to_pil(pipe.decode(torch.stack(columns, dim=1).flatten(0, 1))), len(columns))
 
 
 def _denoise(pipe: BasePipeline, x: Tensor, t: int, steps: int | None, noise: Noise) -> Iterator[Step]:

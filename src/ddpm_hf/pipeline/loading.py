@@ -23,7 +23,7 @@ from ..runs.names import INDEX, RUN_MARKER, SCHEDULER_CONFIG, STATE_JSON
 from ..runtime.devices import find_device
 from ..runtime.names import locate
 from ..runtime.processes import start_processes
-from ..scheduler import DDPMScheduler
+from ..scheduler import DDPMScheduler, check_is_ddpm
 from .pipeline import DDPMPipeline
 
 logger = logging.getLogger(__name__)
@@ -83,6 +83,12 @@ def open_model(
     if isinstance(model, DDPMPipeline):
         return model.with_parts()
     if isinstance(model, diffusers.DiffusionPipeline):
+        if unknown := {name for name, part in model.components.items() if part is not None} - {
+            "unet",
+            "scheduler",
+            "vqvae",
+        }:
+            raise InputError(f"the {type(model).__name__} has a part that ddpm-hf would not run, {min(unknown)}")
         return DDPMPipeline(**model.components)
     return load_pipeline(model, cache_dir, device, options.allow_pickle)
 
@@ -149,6 +155,8 @@ def _weights_options(files: list[str], allow_pickle: bool) -> dict[str, Any]:
 def _check_weights(pipeline: DDPMPipeline) -> None:
     if not isinstance(pipeline.unet, UNet2DModel):
         raise InputError(f"its network is a {type(pipeline.unet).__name__}, not a UNet2DModel")
+    if pipeline.unet.config.time_embedding_type == "fourier":
+        raise InputError("its network is told noise levels, as a score-SDE model is, and not a DDPM's timesteps")
     if pipeline.is_latent and not isinstance(pipeline.vqvae, AutoencoderKL):
         raise InputError(f"its autoencoder is a {type(pipeline.vqvae).__name__}, not an AutoencoderKL")
     if pipeline.info.autoencoder and not pipeline.is_latent:
@@ -174,6 +182,7 @@ def _with_the_scripts_scheduler(folder: Path, options: dict[str, Any]) -> DDPMPi
     unet.load_state_dict(saved.state_dict(), assign=True)
     for parent in folder.resolve().parents[:2]:
         if (parent / SCHEDULER_CONFIG).is_file():
+            check_is_ddpm(DDPMScheduler.load_config(parent / SCHEDULER_CONFIG))
             return DDPMPipeline(unet, DDPMScheduler.from_pretrained(parent, subfolder="scheduler"))
     logger.warning(
         "%s has no scheduler, so the example script's default is assumed: 1,000 linear steps, predicting the noise. "

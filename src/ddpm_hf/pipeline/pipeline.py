@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import samplers
 from ..config.options import SAMPLERS
 from ..errors import InputError, RunError, check_choice, check_range, flag
-from ..images import Given, read_batch, read_masks, to_pil, to_unit
+from ..images import Given, read_batch, read_masks, to_unit
 from ..models.classes import as_list, every_class
 from ..models.execution import Network, device_of
 from ..models.info import KEY
@@ -257,7 +257,7 @@ class DDPMPipeline(BasePipeline):
         if kind == "latent":
             images = x
         elif kind == "pil":
-            images = to_pil(x)
+            images = self.to_pil(x)
         elif kind == "pt":
             images = to_unit(x).float().to(self.execution_device)
         else:

@@ -112,13 +112,13 @@ class Series:
 class SampleResult:
     count: int
     output_dir: Path
-    grid: Path
+    grid: Path | None
     sampler: str
     steps: int
 
 
 def sample(model: str | os.PathLike | DDPMPipeline, config: SampleConfig | None = None) -> SampleResult:
-    """Write pictures and their grid to `config.output_dir`, numbered or named after their conditions.
+    """Write pictures to `config.output_dir`, numbered or named after their conditions, and a grid beside that folder.
 
     Args:
         model: A pipeline, or anything that `load_pipeline` opens.
@@ -146,7 +146,8 @@ def sample(model: str | os.PathLike | DDPMPipeline, config: SampleConfig | None 
             return grid(shown, len(labels) if len(labels) > 1 else None)
 
         batches = _with_progress(series, count, "data" if encoding.is_deep else "pil")
-        grid_file = folder.write_all(stems, batches, make_grid, [pipeline.class_names[label] for label in labels])
+        names = [pipeline.class_names[label] for label in labels]
+        grid_file = folder.write_all(stems, batches, make_grid, names, encoding.has_bands)
     return SampleResult(count, folder.root, grid_file, config.sampler, series.steps)
 
 

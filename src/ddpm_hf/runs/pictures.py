@@ -13,6 +13,7 @@ from PIL import Image
 
 from ..config.options import GRID_PICTURES
 from ..errors import InputError, flag
+from ..runtime.exits import Extras
 from .names import BOOKKEEPING, GRID, METADATA, PREVIEWS, RUN_MARKER, SAMPLES, SET_ASIDE_PREFIX
 from .output_folder import FileList, OutputFolder
 
@@ -22,18 +23,21 @@ def numbered_stems(count: int) -> list[str]:
 
 
 class PictureFolder(OutputFolder):
-    """A folder of pictures such as 000000.png, with their grid, and their labels if they have any."""
+    """A folder of pictures such as 000000.png, and their labels if they have any.
+
+    Their grid lies beside the folder, where no tool takes it for one more sample.
+    """
 
     def __init__(self, root: str | os.PathLike) -> None:
         super().__init__(root, "pictures")
 
     def check_room(self, stems: Sequence[str], overwrite: bool, labelled: bool = False) -> None:
         """Refuse, before the work is done, unless pictures may be written under these names."""
-        names = Counter(f"{stem}.png".casefold() for stem in [*stems, Path(GRID).stem])
+        names = Counter(f"{stem}.png".casefold() for stem in stems)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise InputError(f"two pictures would both be written as {repeated[0]}; rename a condition")
         wanted = {stem + suffix for stem in stems for suffix in (".png", ".tif")}
-        wanted |= {GRID, METADATA} if labelled else {GRID}
+        wanted |= {METADATA} if labelled else set()
         present = set(os.listdir(self.root))
         self.check_free(sorted(name for name in wanted if name.partition("/")[0] in present))
         if any(map(self.exists, self.listed())) and not overwrite:
@@ -48,8 +52,9 @@ class PictureFolder(OutputFolder):
         batches: Iterable[Sequence[Any]],
         make_grid: Callable[[list[Any]], Image.Image],
         labels: Sequence[str] = (),
-    ) -> Path:
-        """Write the pictures and their grid, and return the grid's path.
+        has_bands: bool = False,
+    ) -> Path | None:
+        """Write the pictures and their grid, and return the grid's path if it could be written.
 
         They are PIL images, or (H, W, C) arrays of deep values, and `labels` are taken in turn. They land batch by
         batch, or all at the end if they replace earlier ones.
@@ -59,19 +64,21 @@ class PictureFolder(OutputFolder):
         with self.staging() as staging:
             for batch in batches:
                 for picture in batch:
-                    names.append(_save(picture, staging, stems[len(names)]))
+                    names.append(_save(picture, staging, stems[len(names)], has_bands))
                 first += list(batch[: GRID_PICTURES - len(first)])
                 if not earlier:
                     self.commit(staging, durable=False)
-            make_grid(first).save(staging / GRID)
             if labels:
                 rows = ({"file_name": name, "label": label} for name, label in zip(names, cycle(labels)))
                 (staging / METADATA).write_text("".join(json.dumps(row) + "\n" for row in rows))
             self.commit(staging, replacing=earlier, durable=bool(earlier))
-        return self.root / GRID
+        root = Path(os.path.abspath(self.root))
+        with Extras().attempt("write the grid beside the pictures", (OSError, InputError)):
+            return write_grid(make_grid(first), root.parent, f"{root.name}-{GRID}")
+        return None
 
 
-def _save(picture: Any, folder: Path, stem: str) -> str:
+def _save(picture: Any, folder: Path, stem: str, has_bands: bool) -> str:
     from ..images.encoding import save_values, suffix_for
 
     if "/" in stem:
@@ -79,7 +86,7 @@ def _save(picture: Any, folder: Path, stem: str) -> str:
     if isinstance(picture, Image.Image):
         picture.save(folder / (name := f"{stem}.png"))
     else:
-        save_values(picture, folder / (name := stem + suffix_for(picture)))
+        save_values(picture, folder / (name := stem + suffix_for(picture)), has_bands)
     return name
 
 

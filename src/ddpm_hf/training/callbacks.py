@@ -229,11 +229,6 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, int | float | str) else str(value)
 
 
-# The estimate of a run's length leaves out its first steps, which are slow, and then times it for a while.
-WARM_UP_STEPS = 3
-TIMED_SECONDS = 3
-
-
 def announce(state: TrainState, message: str) -> None:
     logger.info("[%s] Step %s: %s", clock(state.seconds), f"{state.step:,}", message)
 
@@ -243,13 +238,10 @@ class Progress(TrainCallback):
 
     def __init__(self) -> None:
         self.bar = None
-        self.timed_from: tuple[int, float] | None = None  # a step and its time
-        self.has_estimated = False
         self.display_id = uuid4().hex  # of the preview in a notebook
         self.has_displayed = False
 
     def on_train_begin(self, state: TrainState) -> None:
-        self.first_step = state.step
         total = state.settings.max_train_steps or state.step + 1
         self.bar = progress_bar("Training", total, initial=state.step, unit="step", smoothing=0.1)
 
@@ -258,10 +250,6 @@ class Progress(TrainCallback):
             if state.settings.max_train_minutes:
                 self.bar.total = max(state.step, round(state.step / state.progress))
             self.bar.update()
-        if state.step == self.first_step + WARM_UP_STEPS:
-            self.timed_from = state.step, state.seconds
-        elif self.timed_from and not self.has_estimated and state.seconds - self.timed_from[1] >= TIMED_SECONDS:
-            self._estimate(state, (state.step - self.timed_from[0]) / (state.seconds - self.timed_from[1]))
 
     def on_log(self, state: TrainState) -> None:
         if "loss" in state.logs and self.bar is not None:
@@ -287,10 +275,3 @@ class Progress(TrainCallback):
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
-
-    def _estimate(self, state: TrainState, steps_per_second: float) -> None:
-        self.has_estimated = True
-        steps, minutes = state.settings.max_train_steps, state.settings.max_train_minutes
-        left = [(steps - state.step) / steps_per_second] if steps else []
-        left += [60 * minutes - state.seconds] if minutes else []
-        announce(state, f"{steps_per_second:.3g} steps a second, so about {clock(max(0, min(left)))} to go")

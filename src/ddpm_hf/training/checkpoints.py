@@ -48,20 +48,15 @@ def _on_host(parameter: Tensor) -> Tensor:
     return nn.Parameter(parameter.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
 
 
-def disk_needs(state: TrainState, further_networks: tuple[int, int], limit: int | None) -> str:
-    """Say how much room a run needs. A new checkpoint, and a new model at the top, are written before the old go."""
+def checkpoint_megabytes(state: TrainState, further_networks: tuple[int, int]) -> int:
+    """Return the size of a checkpoint, once the run has its guide."""
     weights, autoencoder = (
         sum(parameter.nbytes for parameter in network.parameters()) / 1e6 if network else 0
         for network in (state.pipeline.unet, state.pipeline.vqvae)
     )
     in_model, in_state = further_networks
     model = weights * (1 + in_model) + autoencoder
-    checkpoint = model + weights * (in_state + (2 if state.settings.optimizer == "muon" else 3))
-    steps, every = state.settings.max_train_steps, state.settings.checkpointing_steps
-    if limit is None and not (steps and every):
-        return f"{math.ceil(checkpoint):,} MB for each checkpoint"
-    count = limit or math.ceil(((steps or 0) - state.step) / (every or 1))
-    return f"up to about {math.ceil((count + 1) * checkpoint + 2 * model):,} MB"
+    return math.ceil(model + weights * (in_state + (2 if state.settings.optimizer == "muon" else 3)))
 
 
 @contextmanager

@@ -41,6 +41,8 @@ def with_clusters(data: TrainingSet, pipeline: DDPMPipeline, run: Run[TrainConfi
     """
     if pipeline.pairing:
         raise InputError(f"a paired picture's condition says more than a cluster; leave out {flag('clusters')}")
+    if data.pictures.has_bands:
+        raise InputError(f"clusters are found by a network for photographs, not bands; leave out {flag('clusters')}")
     if run.checkpoint:
         with safe_open(run.checkpoint / STATE_TENSORS, "np") as state:
             return replace(data, clusters=state.get_tensor(STATE_KEY)) if pipeline.clusters else data

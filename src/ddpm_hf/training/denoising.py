@@ -20,7 +20,7 @@ from ..data.stream import PictureStream
 from ..data.training_set import TrainingSet
 from ..errors import InputError
 from ..hub.grids import PREVIEW_STEPS, SampleGrid
-from ..images import grid, to_pil, to_unit
+from ..images import grid, to_unit
 from ..models import augmentation
 from ..models.classes import ClassIndex, spare_row
 from ..models.clusters import CLUSTER_DROPOUT
@@ -246,7 +246,7 @@ class DenoisingTask(Task):
         )
         if not (self.config.tune or (self.config.tune is None and cost < TUNING_SHARE * seconds)):
             return False
-        logger.info("Fitting the fast sampler, in about %.0f s", cost)
+        logger.info("Fitting the fast sampler")
         pairing, indices = self.pipeline.pairing, self.data.indices[: tuning.DEFAULT_PICTURES]
         self.exported().tune(condition_image=to_unit(self.data.conditions_of(pairing, indices)) if pairing else None)
         return True
@@ -310,5 +310,5 @@ def preview_pairs(pipeline: DDPMPipeline, pairing: Pairing, data: TrainingSet, c
     options = SamplingOptions(num_inference_steps=min(steps, pipeline.num_train_timesteps))
     series = Series(pipeline, options, labels if pipeline.class_names else (), conditions=conditions)
     columns = [resized(conditions, truths.shape[2:]), series.pictures(range(len(indices))), truths]
-    cells = [cell.convert("RGB") for row in zip(*map(to_pil, columns)) for cell in row]
+    cells = [cell.convert("RGB") for row in zip(*map(pipeline.to_pil, columns)) for cell in row]
     return grid(cells, 3 * PAIRS_IN_A_ROW)

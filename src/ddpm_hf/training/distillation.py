@@ -13,7 +13,7 @@ from ..config.training import DistillConfig
 from ..diffusion import Diffusion
 from ..diffusion.process import per_picture
 from ..hub.grids import is_safe_to_show
-from ..images import grid, to_pil
+from ..images import grid
 from ..models.classes import ClassIndex, every_class, no_class
 from ..models.clusters import CLUSTER_DROPOUT
 from ..models.conditioning import Conditioning
@@ -111,7 +111,7 @@ class DistillationTask(Task):
         count = min(self.config.eval_batch_size, len(self.conditions))
         labels = every_class(self.pipeline.unet)
         series = Series(self.pipeline, labels=labels, conditions=self._conditions_at(torch.arange(count)))
-        return grid(to_pil(series.pictures(range(count))))
+        return grid(self.pipeline.to_pil(series.pictures(range(count))))
 
     def card_grid(self, preview: Image.Image | None) -> Image.Image | None:
         return super().card_grid(preview) if is_safe_to_show(self.pipeline) else None

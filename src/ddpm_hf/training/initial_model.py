@@ -11,7 +11,6 @@ from diffusers import AutoencoderKL, UNet2DModel
 from safetensors import safe_open
 from torch import Tensor
 
-from ..config.options import CHANNEL_COUNTS
 from ..config.training import TrainConfig
 from ..data.training_set import TrainingSet
 from ..diffusion.schedules import MAX_BETA
@@ -58,8 +57,6 @@ class StartingPoint:
         _check_pairing(config, start.pairing, start.autoencoder is not None, checkpoint is not None)
         if described is not None:
             check_unet_config(described, name)
-        if start.channels not in (None, *CHANNEL_COUNTS):
-            raise InputError(f"{name} cannot be used: in_channels is {start.channels}, but pictures have 1, 3 or 4")
         return start
 
     @property
@@ -222,8 +219,8 @@ def _with_pairing(pipeline: DDPMPipeline, config: TrainConfig, data: TrainingSet
         pairing = replace(pipeline.pairing, can_be_dropped=can_be_dropped)
     elif data.conditions:
         pairing = Pairing(kind, data.conditions.channels, can_be_dropped, data.conditions.ranges)
-    elif kind == "grey" and data.pictures.channels == 1:
-        raise InputError(f"{flag('condition_from', 'grey')} needs colour pictures, but these are grey")
+    elif kind == "grey" and (data.pictures.channels == 1 or data.pictures.has_bands):
+        raise InputError(f"{flag('condition_from', 'grey')} needs colour pictures, but these are grey or have bands")
     else:
         pairing = Pairing(kind, 1 if kind == "grey" else data.pictures.channels, can_be_dropped)
     unet = pipeline.unet if pipeline.pairing else with_pairing(pipeline.unet, pairing)

@@ -85,11 +85,12 @@ def load_start(run: Run[TrainConfig], unet: UNet2DModel | None) -> StartingPoint
 def load_data(run: Run[TrainConfig], start: StartingPoint, dataset: Any) -> TrainingSet:
     """Decode `dataset`, or else the data that the config names, at the size that the network needs."""
     config = run.config
-    source = open_source(config, need_labels=config.class_conditional, given=given_data(dataset))
+    is_fixed = start.pipeline or start.weights or start.autoencoder is not None
+    known = start.channels if start.pipeline or start.weights else None
+    source = open_source(config, need_labels=config.class_conditional, given=given_data(dataset), channels=known)
     side = DEFAULT_SIDE if start.autoencoder is None else latents.DEFAULT_SIDE
     size = config.size or start.size or choose_size(source, config, start.multiple, side)
     check_size(size, start.multiple)
-    is_fixed = start.pipeline or start.weights or start.autoencoder is not None
     if is_fixed and config.channels not in (None, start.channels):
         raise InputError(f"{flag('channels')} is {config.channels}, but the model has {start.channels}")
     ranges = start.pipeline.encoding.ranges if start.pipeline and run.resumed else None
@@ -216,7 +217,9 @@ def _announce(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingSet) 
         f"for {config.describe_length()}"
     )
     is_from_scratch = config.recipe == "fast" and config.network != "pretrained" and not run.resumed
-    could_be_latent = data.pictures.channels == 3 and not (pipeline.is_latent or pipeline.pairing)
+    could_be_latent = data.pictures.channels == 3 and not (
+        data.pictures.has_bands or pipeline.is_latent or pipeline.pairing
+    )
     is_slow = run.processes.device.type == "cpu" and min(data.pictures.size) >= latents.DEFAULT_SIDE
     if is_from_scratch and could_be_latent and is_slow and config.latent is None:
         logger.warning(

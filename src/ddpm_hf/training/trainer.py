@@ -21,7 +21,7 @@ from ..models.verdict import unchecked_error, uncleared_sources
 from ..runs.names import SAMPLES, STATE_TENSORS, WEIGHTS, model_files
 from ..runtime.exits import Extras, Interrupted, StopRequest, how_to_resume
 from .callbacks import CallbackList, FileLog, Progress, Tracker, TrainCallback, TrainState
-from .checkpoints import CheckpointWriter, disk_needs, host_copy
+from .checkpoints import CheckpointWriter, checkpoint_megabytes, host_copy
 from .run import Run, TrainResult
 from .step import Stepper
 from .task import Task
@@ -145,8 +145,9 @@ class Trainer:
 
     def _begin(self) -> None:
         free = shutil.disk_usage(self.folder.root).free
-        needs = disk_needs(self.state, self.task.further_networks, self._checkpoint_limit)
-        logger.info("Disk: the run needs %s; %s MB are free", needs, f"{free // 10**6:,}")
+        size = checkpoint_megabytes(self.state, self.task.further_networks)
+        kept = self._checkpoint_limit or "all"
+        logger.info(f"Disk: a checkpoint takes up to {size:,} MB, and {kept} are kept; {free // 10**6:,} MB are free")
         self.callbacks.emit("on_train_begin", self.state)
         self._log(self.task.after_step(self.state))  # a signal or an error may have cut this step's turn off
         if self.state.step == 0:

@@ -1,0 +1,68 @@
+"""What an array's axes mean: one picture, a stack of pictures, or the bands of one."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..config.options import CHANNEL_COUNTS
+from ..errors import InputError, flag
+from .splits import SPLIT_NAMES
+
+# Files that all hold the same few planes may each be one picture's bands.
+FEW_PLANES = 32
+# A folder of single pictures has more arrays than this. Fewer may be matrices with a flattened picture in each row.
+FEW_MATRICES = 16
+LEAST_FLAT_SIDE = 8
+LONGEST_ASPECT = 8
+
+Shape = tuple[int, ...]
+
+
+def is_one_picture(shape: Shape, channels: int | None) -> bool:
+    """Tell a picture from a stack. `channels` is what the user or the model says that the pictures have."""
+    if len(shape) != 3:
+        return len(shape) == 2
+    return shape[2] in (*CHANNEL_COUNTS, channels) or shape[0] == channels
+
+
+def check_planes(name: str, shapes: Sequence[Shape], channels: int | None) -> None:
+    """Refuse stacks such as `name` whose planes may as well be bands, unless `channels` has settled that."""
+    if channels or len(shapes) < 2:
+        return
+    firsts, lasts = ({shape[axis] for shape in shapes} for axis in (0, -1))
+    is_thin = all(2 * shape[-1] < min(shape[:2]) for shape in shapes)
+    for counts in [lasts] * is_thin + [firsts]:
+        if len(counts) == 1 and 1 < (count := min(counts)) <= FEW_PLANES:
+            raise InputError(
+                f"{name} has the shape {shapes[0]}, as {len(shapes) - 1:,} other files do. If each is one picture with "
+                f"{count} bands, pass {flag('channels', count)}. If each is a stack of grey pictures, pass "
+                f"{flag('channels', 1)}"
+            )
+
+
+def check_matrices(name: str, shapes: Sequence[Shape]) -> None:
+    """Refuse a few 2-D arrays such as `name` whose rows look like flattened pictures."""
+    if len(shapes) >= FEW_MATRICES:
+        return
+    for rows, columns in shapes:
+        sides = {depth: math.isqrt(columns // depth) for depth in (1, 3)}
+        squares = [(side, side, depth) for depth, side in sides.items() if depth * side**2 == columns]
+        squares = [square for square in squares if square[0] >= LEAST_FLAT_SIDE and rows != columns]
+        if squares or max(rows, columns) > LONGEST_ASPECT * min(rows, columns):
+            wanted = f"({rows}, {', '.join(map(str, squares[0]))})" if squares else "(N, H, W, C)"
+            raise InputError(
+                f"{name} is a matrix of {rows:,} by {columns:,}. If each row is a flattened picture, reshape it to "
+                f"{wanted}, or channels first if it was stored so. If it is one picture, reshape it to "
+                f"({rows}, {columns}, 1)"
+            )
+
+
+def name_columns(arrays: dict[str, np.ndarray]) -> dict[str, str]:
+    """Name the column that each stack of one split belongs to. Parts of a column differ only in numbers."""
+    names = {member: member.removesuffix(".npy") for member in arrays}
+    words = {member: set(re.findall(r"[^\W\d_]+", name.lower())) - SPLIT_NAMES for member, name in names.items()}
+    kinds = {(frozenset(words[member]), array.shape[1:], array.dtype) for member, array in arrays.items()}
+    is_unnamed_pair = sorted(names.values()) == ["arr_0", "arr_1"] and len({len(a) for a in arrays.values()}) == 1
+    return names if len(kinds) > 1 or is_unnamed_pair else {}
