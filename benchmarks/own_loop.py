@@ -79,7 +79,7 @@ def main():
     for name, steps in (run.split(":") for run in args.runs):
         *_, pipeline = tutorial(pictures, args, None if name == "ours" else float(name), int(steps))
         pipeline.set_progress_bar_config(disable=True)
-        x = Series(pipeline, SamplingOptions(sampler="ddim", num_inference_steps=20)).pictures(range(args.samples))
+        x = Series(pipeline, SamplingOptions(sampler="ddpm", num_inference_steps=25)).pictures(range(args.samples))
         results.append((name, int(steps), round(frechet_distance(network(x), real))))
         shown += to_pil(x[:16])
         print(*results[-1], flush=True)

@@ -3,10 +3,11 @@ import platform
 
 import pytest
 import torch
-from diffusers import UNet2DModel
+from diffusers import AutoencoderKL, UNet2DModel
 from support import ROOT, make_pipeline, python, randomise, relative_error, seeded
 
 from ddpm_hf import create_unet
+from ddpm_hf.models import autoencoder
 from ddpm_hf.models.conditioning import Conditioning
 from ddpm_hf.models.execution import (
     Network,
@@ -16,6 +17,7 @@ from ddpm_hf.models.execution import (
     inference,
     norms,
     rewrite,
+    winograd,
 )
 from ddpm_hf.models.execution.support import is_covered
 
@@ -53,9 +55,9 @@ def inputs(unet, size=(8, 8), count=3):
 def every_path(request, monkeypatch):
     """The forms meant for large inputs, on small ones. Gives the forms that have run, and those that should."""
     if request.param == "large-input":
-        monkeypatch.setattr(convolutions, "WINOGRAD_MIN_WORK", 0)
+        monkeypatch.setattr(convolutions, "WINOGRAD_MIN_TILES", 0)
+        monkeypatch.setattr(convolutions, "WINOGRAD_MIN_TRAINING_TILES", 0)
         monkeypatch.setattr(convolutions, "WINOGRAD_MIN_CHANNELS", 0)
-        monkeypatch.setattr(convolutions, "has_matrix_units", lambda dtype: False)
         monkeypatch.setattr(norms, "AFFINE_MIN_VALUES", 0)
     ran = set()
 
@@ -63,12 +65,13 @@ def every_path(request, monkeypatch):
         original = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *arguments: ran.add(owner.__name__) or original(*arguments))
 
-    for owner in (rewrite.RewrittenUNet, convolutions.PackedConv, convolutions.RowWinograd):
+    for owner in (rewrite.RewrittenUNet, convolutions.PackedConv):
         watch(owner, "__call__")
     watch(norms._AffineNorm, "apply")
+    watch(winograd.Winograd, "apply")
     can_pack = convolutions.runs_packed(torch.float32, torch.device("cpu"))
-    large = {"_AffineNorm", "RowWinograd"} if request.param == "large-input" else set()
-    expected = {"RewrittenUNet", "PackedConv", *large} - (set() if can_pack else {"PackedConv", "RowWinograd"})
+    large = {"_AffineNorm", "Winograd"} if request.param == "large-input" else set()
+    expected = {"RewrittenUNet", "PackedConv", *large} - (set() if can_pack else {"PackedConv"})
     return ran, expected
 
 
@@ -87,7 +90,7 @@ def test_presets_match_the_stock_forward(preset):
 def test_outputs_and_gradients_match_on_odd_configs(config, every_path):
     unet = randomise(UNet2DModel(**SMALL | config))
     assert is_covered(unet) == (config in COVERED)
-    ours, (x, t, conditioning) = copy.deepcopy(unet), inputs(unet, (6, 10))
+    ours, (x, t, conditioning) = copy.deepcopy(unet), inputs(unet, (4, 12))
     expected = unet(x, t, conditioning.labels).sample
     assert relative_error(Network(unet, torch.float32)(x, t, conditioning), expected) < 1e-5
     expected.sin().sum().backward()
@@ -108,7 +111,7 @@ def test_bf16_gradients_are_close_with_and_without_recomputation(every_path):
         got = torch.autograd.grad(loss, list(unet.parameters()))
         assert relative_error(*(torch.cat([g.flatten() for g in side]) for side in (got, expected))) < 0.05
     ran, wanted = every_path
-    assert ran == wanted - {"PackedConv", "RowWinograd"}
+    assert ran == wanted - {"PackedConv", "Winograd"}
 
 
 @pytest.mark.parametrize("config", [{}, {"act_fn": "mish"}], ids=["rewritten", "stock"])
@@ -142,8 +145,7 @@ def test_a_key_from_a_newer_diffusers_sends_the_network_to_its_own_forward():
 def test_missing_private_apis_cost_only_speed(monkeypatch):
     monkeypatch.setattr(convolutions, "onednn", object())
     monkeypatch.setattr(convolutions, "_can_pack", convolutions._can_pack.__wrapped__)
-    for feature in ("avx512_bf16", "amx_tile"):
-        monkeypatch.delattr(torch.cpu, f"_is_{feature}_supported")
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
     pipe = make_pipeline()
     x, t, _ = inputs(pipe.unet)
     assert relative_error(pipe.denoiser(3)(x, t), pipe.unet(x, t).sample) < 1e-5
@@ -213,3 +215,31 @@ def test_sampling_ignores_dropout_in_either_path():
         x, t, _ = inputs(unet)
         expected = unet(x, t).sample
         assert relative_error(Network(unet.train(), torch.float32)(x, t), expected) < 1e-5 and unet.training
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 4), (5, 8, 12), (2, 28, 8)])
+@pytest.mark.parametrize("tiles", [1, 5, 128])
+def test_winograd_is_the_float64_convolution_within_rounding(shape, tiles, monkeypatch):
+    monkeypatch.setattr(winograd, "PART_TILES", tiles)
+    sizes = [(*shape, 24), (16, 24, 3, 3), (16,), (*shape, 16)]
+    *leaves, of_y = (torch.randn(size, generator=seeded(seed)) for seed, size in enumerate(sizes))
+    x, weight, bias = (leaf.requires_grad_() for leaf in leaves)
+    ours = winograd.Winograd.apply(x, winograd.transform_kernel(weight), bias)
+    exact = torch.conv2d(x.double().permute(0, 3, 1, 2), weight.double(), bias.double(), padding=1).permute(0, 2, 3, 1)
+    results = [(y, *torch.autograd.grad(y, leaves, of_y.to(y))) for y in (ours, exact)]
+    assert max(relative_error(*pair) for pair in zip(*results)) < 3e-6
+
+
+@pytest.mark.parametrize("config", [{}, {"mid_block_add_attention": False, "use_quant_conv": False}], ids=str)
+def test_the_autoencoder_matches_stock_and_follows_its_weights(config, every_path, monkeypatch):
+    monkeypatch.setattr(autoencoder, "bf16_or_fp32", lambda device: torch.float32)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    model = AutoencoderKL(**blocks, block_out_channels=(8, 16), norm_num_groups=2, **config)
+    for seed, count in enumerate((3, 1)):
+        randomise(model, seed)
+        x = torch.randn(count, 3, 8, 24, generator=seeded())
+        z = autoencoder.encode(model, x)
+        assert relative_error(z, model.encode(x).latent_dist.mean) < 1e-5
+        assert relative_error(autoencoder.decode(model, z), model.decode(z).sample) < 1e-5
+    ran, wanted = every_path
+    assert ran == wanted - {"RewrittenUNet"}

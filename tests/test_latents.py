@@ -1,6 +1,7 @@
 """Latent models: pictures in, pictures out."""
 
 import re
+import shutil
 
 import diffusers
 import numpy as np
@@ -172,3 +173,14 @@ def test_what_cannot_work_is_named(latent_run, finished_run, photos, small_autoe
     ]:
         with pytest.raises(InputError, match=cause):
             train(quick_config(photos, tmp_path / "run", **options))
+
+
+def test_checkpoints_share_one_autoencoder_and_each_outlives_the_others(photos, small_autoencoder, tmp_path):
+    options = {"autoencoder": small_autoencoder, "checkpointing_steps": 1, "checkpoints_total_limit": 2}
+    train(quick_config(photos, tmp_path, max_train_steps=3, **options))
+    top, *rest = (
+        folder / "vqvae/diffusion_pytorch_model.safetensors" for folder in (tmp_path, *tmp_path.glob("check*"))
+    )
+    assert len(rest) == 2 and rest[0].samefile(rest[1]) and not top.samefile(rest[0])
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    assert load_pipeline(tmp_path / "checkpoint-3")(num_inference_steps=1).images

@@ -86,7 +86,7 @@ def test_an_unconditional_model_gains_a_condition_unchanged(pipe, pictures, tmp_
     pipe.save_pretrained(tmp_path / "base")
     options = {"model": None, "pretrained_model_name_or_path": tmp_path / "base", "learning_rate": 0.0}
     train(quick_config(pictures, tmp_path / "run", condition_from="downscale2", class_conditional=True, **options))
-    got = load_pipeline(tmp_path / "run")(1, seeded(), 3, condition_image=pictures / "cat/000.png", **EXACT).images
+    got = load_pipeline(tmp_path / "run")(1, seeded(), 3, condition_image=random_pixels((4, 4)), **EXACT).images
     np.testing.assert_allclose(got, pipe(1, seeded(), 3, **EXACT).images, atol=1e-4)
 
 
@@ -97,15 +97,10 @@ def test_sample_keeps_the_names_and_spares_the_conditions(paired_run, greys, tmp
     mine = shutil.copy(tmp_path / "all/dog/009.png", tmp_path / "mine.png")
     assert "is an input" in refusal(capsys, *words, mine, "--output_dir", tmp_path, "--overwrite_output_dir")
     cli(*words, mine, "--num_images=2", "--output_dir", tmp_path / "two")
-    assert {path.name for path in (tmp_path / "two").glob("*.png")} == {"mine.png", "mine-2.png", "grid.png"}
+    assert {path.name for path in (tmp_path / "two").glob("*.png")} == {"mine.png", "mine-2.png"}
 
 
-@pytest.mark.parametrize("kind", ["given", "downscale2"])
-def test_the_cards_loop_is_our_function_and_no_picture_is_published(
-    kind, paired_run, pictures, hub, tmp_path, monkeypatch
-):
-    if kind != "given":
-        train(quick_config(pictures, paired_run := tmp_path / "run", condition_from=kind, learning_rate=0.05))
+def test_the_cards_loop_is_our_function_and_no_picture_is_published(paired_run, pictures, hub, tmp_path, monkeypatch):
     files = hub.files[push(paired_run, "me/paired")]
     assert not [name for name in files if name.endswith(".png")]
     monkeypatch.chdir(tmp_path)
@@ -125,11 +120,13 @@ def test_previews_and_scores_use_held_out_pairs(small_dino, tmp_path):
     first = Image.open(data / "000.png")
     assert np.abs(preview[:, 2:66:8, 0].astype(int) - first.convert("L")).max() <= 1
     assert np.array_equal(preview[:, 134:198:8], first)
-    scores = cli("evaluate", tmp_path / "run", data, "--dinov2_model", small_dino, "--num_inference_steps=1")
+    scores = cli("evaluate", tmp_path / "run", data, "--num_inference_steps=1")
+    asked = cli("evaluate", tmp_path / "run", data, "--metrics=fd_dinov2", "--dinov2_model", small_dino)
+    assert asked["fd_dinov2"]["baseline"] > 0
     truths = [Image.open(data / f"{number:03d}.png") for number in (0, 66, 132, 199)]
     errors = [np.mean((np.asarray(x, float) - ImageOps.grayscale(x).convert("RGB")) ** 2) for x in truths]
     assert scores["psnr"]["baseline"] == pytest.approx(np.mean(10 * np.log10(255**2 / np.array(errors))), abs=0.02)
-    assert scores["psnr"]["held_out"] and scores["fd_dinov2"]["baseline"] > 0 and list(scores) == ["psnr", "fd_dinov2"]
+    assert scores["psnr"]["held_out"] and list(scores) == ["psnr", "ssim"]
 
 
 def test_tuning_and_distillation_take_conditions(paired_run, greys, tmp_path):

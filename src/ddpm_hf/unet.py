@@ -60,7 +60,8 @@ def create_unet(
     check_size((height, width), 2 ** (MIN_LEVELS - 1))
     widths = overrides.pop("block_out_channels", None) or _fit_widths(shape.widths, height, width)
     side = math.sqrt(height * width)
-    attention_level = max(0, round(math.log2(side / ATTENTION_SIDE))) if shape.attention else None
+    has_attention = shape.attention and overrides.get("add_attention", True)
+    attention_level = max(0, round(math.log2(side / ATTENTION_SIDE))) if has_attention else None
     kinds = ["Attn" if level == attention_level else "" for level in range(len(widths))]
     config = {
         "sample_size": height if height == width else (height, width),

@@ -20,6 +20,7 @@ from .arguments import Report
 
 logger = logging.getLogger(__name__)
 
+PAIRS_IN_A_ROW = 5
 CREDIT = "Fashion-MNIST by Han Xiao, Kashif Rasul and Roland Vollgraf (Zalando Research), MIT licence"
 PICTURES = str(files("ddpm_hf.data") / "fashion_mnist" / "fashion_mnist.parquet")
 
@@ -66,7 +67,9 @@ def inspect(config: InspectOptions) -> Report:
     from ..data.cache import choose_size, prepare
     from ..data.report import class_counts, class_grid, describe
     from ..data.sources import open_source
+    from ..data.training_set import TrainingSet, with_conditions
     from ..images import grid, to_pil
+    from ..models.pairing import resized
     from ..runs.pictures import PictureFolder, numbered_stems
     from ..runtime.storage import cache_root
 
@@ -84,11 +87,19 @@ def inspect(config: InspectOptions) -> Report:
             )[0]
             for index in chosen
         ]
+        if source.pairing:  # each condition stands before its picture
+            pairs = with_conditions(TrainingSet(source, pictures, chosen, pictures, chosen), config)
+            conditions = resized(pairs.conditions_of(source.pairing, chosen.clip(min=0)), pictures.size)
+            shown_pairs = zip(to_pil(conditions), cells, chosen)
+            cells = [
+                side.convert("RGB") for left, right, at in shown_pairs for side in (left if at >= 0 else right, right)
+            ]
+            columns = 2 * (columns or PAIRS_IN_A_ROW)
         if folder:
             shown = np.arange(min(config.num_images, len(pictures)))
             batches = (to_pil(pictures.batch(shown[start : start + 64]), pictures.has_bands) for start in shown[::64])
             grid_file = folder.write_all(
-                stems, batches, lambda first: grid(cells if source.class_names else first, columns)
+                stems, batches, lambda first: grid(cells if source.class_names or source.pairing else first, columns)
             )
         else:
             grid_file = cache_root(config.cache_dir) / f"inspect-{pictures.digest[:8]}.png"
@@ -100,6 +111,7 @@ def inspect(config: InspectOptions) -> Report:
         "value_ranges": pictures.ranges,
         "duplicates": len(pictures) - len(pictures.distinct),
         "split": source.split,
+        "pairs": source.pairing and {"factor": source.pairing.factor, "map": source.pairing.map},
         "classes": class_counts(source, pictures),
         "passed_over": source.passed_over,
         "damaged": pictures.damaged,

@@ -25,8 +25,14 @@ class DataConfig(Options):
     split: str | None = option(None, "the split to read (default: train, or the only one)", resume="kept")
     image_column: str | None = option(None, "the column of pictures, if there are several", resume="kept")
     label_column: str | None = option(None, "the column of classes, if there are several", resume="kept")
-    condition_dir: str | Path | None = option(None, "a folder with each picture's condition, under the same name")
+    condition_dir: str | Path | None = option(None, "a folder with each picture's condition, under a like name")
     condition_column: str | None = option(None, "the column with each picture's condition", resume="kept")
+    condition_from: str | None = option(
+        None,
+        "make each picture's condition from the picture itself, or take that half of it",
+        resume="kept",
+        choices=("downscale2", "downscale4", "grey", "left", "right"),
+    )
     resolution: str | int | tuple[int, int] | None = option(
         None, "SIDE or HEIGHTxWIDTH (default: the pictures' own size up to 256, otherwise 64, or 128 on latents)"
     )
@@ -58,8 +64,8 @@ class DataConfig(Options):
             raise InputError(
                 f"{flag('condition_dir')} and {flag('condition_column')} each name the conditions; give one"
             )
-        if self.skip_damaged and (self.condition_dir or self.condition_column):
-            raise InputError(f"{flag('skip_damaged', True)} cannot keep pairs together; remove damaged pairs yourself")
+        if self.condition_from and (self.condition_dir or self.condition_column):
+            raise InputError(f"{flag('condition_from')} makes the conditions, so no others can be named beside it")
         self.given_range  # noqa: B018
         for side in self.size or ():
             check_range(flag("resolution"), side, 1, MAX_RESOLUTION, whole=True)

@@ -115,7 +115,9 @@ class SamplingOptions(Options):
     """How a numbered series of pictures is drawn."""
 
     sampler: str = option("fast", "how to sample; `ddpm` is the paper's chain", choices=[*SAMPLERS], group="sampling")
-    num_inference_steps: int | None = option(None, f"sampling steps (default: {_DEFAULT_STEPS})", within=(1,))
+    num_inference_steps: int | None = option(
+        None, f"sampling steps (default: {_DEFAULT_STEPS}; 4 for an upscaler)", within=(1,)
+    )
     guidance_scale: float = option(1.0, "above 1, follow the class or condition more closely", within=(0,))
     autoguidance_scale: float | None = option(
         None, "how far the model's guide improves samples; 1 turns it off (default: the model's own)", within=(0,)

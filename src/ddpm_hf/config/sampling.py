@@ -19,6 +19,7 @@ class SampleConfig(ModelOptions, SamplingOptions):
     overwrite_output_dir: bool = option(False, "replace earlier pictures there")
     class_labels: list[str] | None = option(None, "class names or numbers, taken in turn, or `all`")
     condition_image: str | Path | None = option(None, "for a paired model: a picture, or a folder of them")
+    own_size: bool = option(True, "give each result its input's size; otherwise inputs are cropped to the model's")
     image: str | Path | None = option(None, "a picture to start from", group="editing")
     strength: float | None = option(None, "0 keeps the picture and 1 ignores it (default: 0.5, or 1 with a mask)")
     mask_image: str | Path | None = option(None, "white where the picture is to be repainted")
@@ -27,11 +28,11 @@ class SampleConfig(ModelOptions, SamplingOptions):
 
 INCEPTION_METRICS = ("fid", "is", "kid")
 DINO_METRICS = ("fd_dinov2", "kid_dinov2", "precision", "recall", "nearest", "class_accuracy")
-PAIRED_METRICS = ("psnr", "fd_dinov2")
-METRICS = ("bpd", "copies", "psnr", *INCEPTION_METRICS, *DINO_METRICS)
+PAIRED_METRICS = ("psnr", "ssim")
+METRICS = ("bpd", "copies", *PAIRED_METRICS, *INCEPTION_METRICS, *DINO_METRICS)
 SUMMARY = ("bpd", "fd_dinov2", "class_accuracy", "copies")
 SHARES = ("copies", "class_accuracy")
-HIGHER_IS_BETTER = ("psnr", "is", "precision", "recall", "nearest", "class_accuracy")
+HIGHER_IS_BETTER = (*PAIRED_METRICS, "is", "precision", "recall", "nearest", "class_accuracy")
 SMALL_DINO = "facebook/dinov2-small"
 PUBLISHED_DINO = "facebook/dinov2-large"
 

@@ -158,11 +158,8 @@ class TrainConfig(RunConfig, DataConfig):
         resume="fixed",
     )
     dinov2_model: str | None = option(None, f"the network for that: a Hub id or a folder (default: {SMALL_DINO})")
-    condition_from: str | None = option(
-        None,
-        "make each picture's condition from the picture itself",
-        resume="kept",
-        choices=("downscale2", "downscale4", "grey"),
+    degraded_share: float = option(
+        0.25, "share of an upscaler's conditions that get blur, noise and JPEG", resume="kept", within=(0, 1)
     )
 
     recipe: str = option(
@@ -238,8 +235,6 @@ class TrainConfig(RunConfig, DataConfig):
         networks = ("model", "model_config_name_or_path", "pretrained_model_name_or_path")
         if len(given := [flag(name) for name in networks if getattr(self, name) is not None]) > 1:
             raise InputError(f"{' and '.join(given)} each choose the network; give one")
-        if self.condition_from and (self.condition_dir or self.condition_column):
-            raise InputError(f"{flag('condition_from')} makes the conditions, so no others can be named beside it")
         if self.autoencoder and self.latent is False:
             raise InputError(f"{flag('autoencoder')} has no effect with {flag('latent', False)}")
         if self.label_dropout == 1:

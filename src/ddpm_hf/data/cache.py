@@ -23,8 +23,9 @@ from ..config.data import DataConfig
 from ..config.options import CHANNEL_COUNTS
 from ..errors import InputError, first_line, flag, is_out_of_memory
 from ..images import from_pixels, read_pixels
-from ..images.decoding import DECODER_ERRORS, count_bands
+from ..images.decoding import DECODER_ERRORS, count_bands, upright_size
 from ..images.ranges import BAND, EVERY_KIND, Ranges, Survey, band_ranges, declared_range, range_of
+from ..images.reading import View
 from ..runtime.progress import progress_bar
 from ..runtime.storage import cache_root, new_cache_folder
 from .rows import Row, Source, evenly_spaced
@@ -32,6 +33,7 @@ from .rows import Row, Source, evenly_spaced
 CACHE_VERSION = 3
 MAX_KEPT_SIDE = 256
 DEFAULT_SIDE = 64
+CROP_SIDE = 32  # for an upscaler
 RANDOM_CROP_ASPECT = 2.0  # how much longer than the crop a stored picture may be
 MAX_THREADS = 8
 ROWS_PER_TASK = 8
@@ -51,6 +53,8 @@ class Pictures:
     damaged: list[str]
     hashes: np.ndarray  # of each picture's pixels
     ranges: Ranges
+    skipped: list[int]  # the places of the damaged among the source's rows
+    step: int  # that the corners of crops are multiples of
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -86,20 +90,26 @@ class Pictures:
         return replace(self, digest=f"{self.digest} spread {count}", **parts)
 
     def pixels(self, indices: np.ndarray, positions: np.ndarray | None = None) -> Tensor:
-        """Unsigned (B, H, W, C); `positions` in [0, 1) place each crop, centred by default."""
-        rows, (height, width) = self.rows[indices], self.size
-        if rows.shape[1] == height * width * self.stored_channels:
-            pixels = rows.reshape(-1, height, width, self.stored_channels)
+        """Unsigned (B, H, W, C); `positions`, (B,) or (B, 2) in [0, 1), place each crop, which is otherwise centred."""
+        height, width = self.size
+        if self.rows.shape[1] == height * width * self.stored_channels:
+            pixels = self.rows[indices].reshape(-1, height, width, self.stored_channels)
         else:
-            extents = self.extents[indices]
-            corners = ((extents - self.size + 1) * (0.5 if positions is None else positions[:, None])).astype(int)
-            pixels = np.stack(
-                [
-                    row[: h * w * self.stored_channels].reshape(h, w, -1)[top : top + height, left : left + width]
-                    for row, (h, w), (top, left) in zip(rows, extents, corners)
-                ]
+            places = (self.extents[indices] - self.size) // self.step + 1
+            shares = 0.5 if positions is None else positions.reshape(len(indices), -1)
+            corners = (places * shares).astype(int) * self.step
+            crops = (
+                self.whole(at)[top : top + height, left : left + width] for at, (top, left) in zip(indices, corners)
             )
+            pixels = np.stack(list(crops))
         return torch.from_numpy(np.ascontiguousarray(pixels[..., : self.channels]))
+
+    def whole(self, index: int) -> np.ndarray:
+        """Return all that is stored of a picture, as (H, W, C)."""
+        height, width = self.extents[index]
+        return self.rows[index][: height * width * self.stored_channels].reshape(height, width, -1)[
+            ..., : self.channels
+        ]
 
     def batch(self, indices: np.ndarray, position: float = 0.5) -> Tensor:
         return from_pixels(self.pixels(indices, np.full(len(indices), position)))
@@ -117,6 +127,10 @@ def choose_size(source: Source, config: DataConfig, multiple: int = 4, side: int
     """
     if config.size:
         return config.size
+    if source.pairing and source.pairing.window:
+        step = math.lcm(multiple, source.pairing.factor)
+        side = min(max(CROP_SIDE, 8 * source.pairing.factor), source.short_side or CROP_SIDE)
+        return (max(step, side // step * step),) * 2
     size = source.usual_size
     if size and max(size) <= MAX_KEPT_SIDE:
         is_usable = not any(length % multiple for length in size)
@@ -135,7 +149,7 @@ def prepare(
 
     `channels` None: grey if all are. `known` has the ranges of a model, or of another split, to read these by.
     """
-    aspect = 1.0 if config.center_crop else RANDOM_CROP_ASPECT
+    aspect = 1.0 if config.center_crop or source.view.window else RANDOM_CROP_ASPECT
     given = known or {}
     if config.given_range:
         given = {EVERY_KIND: config.given_range}
@@ -144,7 +158,7 @@ def prepare(
         found = f"{bands} bands" if bands else "grey or colour pictures"
         raise InputError(f"{channels} channels are asked for, but {source.name} has {found}")
     # Grey data has one cache and one digest, whether its single channel was asked for or found.
-    layout = _Layout(size, 4 if channels == 4 else 3, aspect, bool(config.preserve_input_precision))
+    layout = _Layout(size, 4 if channels == 4 else 3, aspect, bool(config.preserve_input_precision), source.view)
     stamp = source.stamp()
     # The data's own range is known only once all of it has been read. Most data has the declared one.
     cached = _cached(source, stamp, layout.with_bands(bands), config)
@@ -162,9 +176,13 @@ def prepare(
     index, rows, extents, hashes = cached
     damaged = [message for _, message in index["damaged"]]
     _check_damage(damaged, len(source), config.skip_damaged)
-    labels = np.delete(source.labels, [row for row, _ in index["damaged"]])
+    skipped = [row for row, _ in index["damaged"]]
+    labels = np.delete(source.labels, skipped)
+    step = source.view.step if source.view.window else 1
     channels = channels or bands or (1 if index["grey"] else 3)
-    return Pictures(rows, extents, labels, size, layout.channels, channels, index["digest"], damaged, hashes, ranges)
+    return Pictures(
+        rows, extents, labels, size, layout.channels, channels, index["digest"], damaged, hashes, ranges, skipped, step
+    )
 
 
 def _count_bands(source: Source, channels: int | None) -> int:
@@ -182,6 +200,7 @@ class _Layout:
     channels: int
     aspect: float
     deep: bool
+    view: View
     ranges: Ranges | None = None
 
     def with_bands(self, count: int) -> "_Layout":
@@ -191,21 +210,21 @@ class _Layout:
 
     @property
     def row_type(self) -> np.dtype:
-        return np.dtype(
-            (np.uint16 if self.deep else np.uint8, (int(math.prod(self.size) * self.aspect) * self.channels,))
-        )
+        pixels = math.prod(max(side, self.view.window or 0) for side in self.size) * self.aspect
+        return np.dtype((np.uint16 if self.deep else np.uint8, (int(pixels) * self.channels,)))
 
-    def decode(self, rows: list[Row]) -> tuple[list[np.ndarray | str], Survey]:
+    def decode(self, factor: int, rows: list[Row]) -> tuple[list[np.ndarray | str], Survey]:
         """For each row its pixels, or what is wrong with it; and the values that were seen."""
         results: list[np.ndarray | str] = []
         survey = Survey()
         for row in rows:
             try:
-                results.append(
-                    read_pixels(
-                        row.open(), self.size, self.channels, self.aspect, self.deep, self.ranges, survey, row.page
-                    )
-                )
+                view = self.view
+                if partner := row.partner:
+                    height, width = upright_size(partner.open(), partner.page)
+                    view = replace(view, like=(height // factor, width // factor))
+                reading = self.size, self.channels, self.aspect, self.deep, self.ranges, survey, row.page, view
+                results.append(read_pixels(row.open(), *reading))
             except Exception as error:  # each decoder fails in its own way
                 if is_out_of_memory(error):
                     raise
@@ -266,7 +285,9 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
     ):
         while batch := list(islice(rows, 4 * threads * ROWS_PER_TASK)):
             tasks = [batch[start : start + ROWS_PER_TASK] for start in range(0, len(batch), ROWS_PER_TASK)]
-            for results, seen in pool.map(layout.decode, tasks):
+            for results, seen in pool.map(
+                partial(layout.decode, source.pairing.factor if source.pairing else 1), tasks
+            ):
                 for kind, extremes in seen.seen.items():
                     survey.add(kind, *extremes)
                 for pixels in results:

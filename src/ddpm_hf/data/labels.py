@@ -14,11 +14,13 @@ import numpy as np
 from ..config.data import DataConfig
 from ..errors import InputError, first_line, flag
 from ..runtime.names import same_spelling
-from .files import FILE_NAME, STYLEGAN_LABELS, Found, Item, Record
+from .files import FILE_NAME, PICTURE_SUFFIXES, STYLEGAN_LABELS, Found, Item, Record
 from .rows import number_labels
 
 LABEL_COLUMNS = ("label", "cls")
 MAX_CLASSES = 25_000
+BESIDE = "/beside"
+PARTNERS = "/partners"  # in a record: the other pictures that its row names, by column
 _STORED_BY_STYLEGAN = re.compile(
     r"\d{5}/img\d{8}\.\w+$"
 )  # its folders hold a thousand pictures each, and are no classes
@@ -26,16 +28,19 @@ _STORED_BY_STYLEGAN = re.compile(
 
 def label_items(
     items: list[Item], found: Found, depth: int, config: DataConfig, needed: bool, notes: list[str]
-) -> tuple[list[Item], np.ndarray, list[str]]:
-    """Return the pictures that are meant, their labels and the class names, from metadata or the folders at `depth`."""
+) -> tuple[list[Item], list[Item], np.ndarray, list[str]]:
+    """Return the pictures that are meant, any conditions from a column, their labels and the class names.
+
+    Labels come from metadata, or else from the folders at `depth`.
+    """
     try:
         records = _records(items, found, needed or bool(config.label_column), notes)
     except InputError as error:
-        if needed or config.label_column or config.image_column:
+        if needed or config.label_column or config.image_column or config.condition_column:
             raise
         notes.append(f"the metadata is not used: {error}")
         records = None
-    meant = _choose_column(items, records, config.image_column)
+    meant = _choose_column(items, records, config.image_column, config.condition_column)
     items, records = [items[index] for index in meant], records and [records[index] for index in meant]
     if config.label_column and not records:
         raise InputError(f"{flag('label_column')} has no effect: these pictures have no metadata.jsonl or metadata.csv")
@@ -47,7 +52,24 @@ def label_items(
         parts = (_STORED_BY_STYLEGAN.sub("", item.name).split("/")[depth:] for item in items)
         labels = [_plain_name(part[0]) if len(part) > 1 else None for part in parts]
         names = sorted({name for name in labels if name})
-    return items, number_labels(labels, names), names
+    partners = _partners(items, records, found, config.condition_column) if records and config.condition_column else []
+    return items, partners, number_labels(labels, names), names
+
+
+def _partners(items: list[Item], records: list[Record], found: Found, asked: str) -> list[Item]:
+    """Return the picture that each item's row names in the column `asked`."""
+    by_name = {_plain_name(item.name): item for item in found.items}
+    columns = {column: None for record in records for column in record.get(PARTNERS, ())}
+    column = pick_column(columns, "condition", _role(asked), [])
+    names = [record.get(PARTNERS, {}).get(column) for record in records]
+    if alone := [item.name for item, name in zip(items, names) if name not in by_name]:
+        raise InputError(f"{len(alone):,} pictures have no partner in the column {asked}, such as {alone[0]}")
+    return [by_name[name] for name in names]
+
+
+def _role(column: str) -> str:
+    """Name a column of file names as `datasets` does: `mask_file_name` is `mask`, and `file_name` is `image`."""
+    return column.removesuffix(FILE_NAME).rstrip("_") or "image"
 
 
 def _records(items: list[Item], found: Found, is_strict: bool, notes: list[str]) -> list[Record] | None:
@@ -57,6 +79,11 @@ def _records(items: list[Item], found: Found, is_strict: bool, notes: list[str])
             if by_name.setdefault(picture, record) != record:
                 raise InputError(f"{name} has two rows for {picture} that differ")
     present = {_plain_name(item.name) for item in found.items} if by_name else set()
+    # A picture that is named only in a further column, as in ControlNet's datasets, is no target.
+    for record in list(by_name.values()):
+        by_name |= {
+            path: {FILE_NAME: BESIDE} for path in record[PARTNERS].values() if path in present and path not in by_name
+        }
     if missing := sorted(by_name.keys() - present):
         problem = f"the metadata names {len(missing):,} pictures that are not there, such as {missing[0]}"
         # Rows for deleted pictures do no harm, but beside pictures that have no row they are misspellings.
@@ -68,7 +95,9 @@ def _records(items: list[Item], found: Found, is_strict: bool, notes: list[str])
     return [by_name.get(_plain_name(item.name)) or (item.record() if item.record else {}) for item in items]
 
 
-def _choose_column(items: list[Item], records: list[Record] | None, asked: str | None) -> range | list[int]:
+def _choose_column(
+    items: list[Item], records: list[Record] | None, asked: str | None, condition: str | None
+) -> Sequence[int]:
     """Pick the indices of one column's pictures, where each example has several, such as a photograph and a mask."""
     roles = [record.get(FILE_NAME) for record in records] if records else []
     if not any(roles):
@@ -76,7 +105,7 @@ def _choose_column(items: list[Item], records: list[Record] | None, asked: str |
         keys = Counter((item.path, item.name[: -len(item.field)]) for item in items if item.field and not item.row.page)
         if not asked and not (keys and min(keys.values()) == len(set(roles)) > 1):
             return range(len(items))  # shards may mix suffixes
-    columns = sorted({role for role in roles if role})
+    columns = sorted({role for role in roles if role} - {BESIDE, condition and _role(condition)})
     if asked and not columns:
         raise InputError(f"{flag('image_column')} has no effect: these pictures are files, not columns of a table")
     column = pick_column(columns, "image", asked, columns)
@@ -104,16 +133,20 @@ def _read_metadata(name: str, content: bytes) -> list[tuple[str, Record]]:
         raise InputError(f"{name} is not UTF-8 text; save it as that, which spreadsheets call CSV UTF-8") from None
     except (ValueError, csv.Error) as error:
         raise InputError(f"cannot read {name}: {first_line(error)}") from error
-    found = []
+    found, folder = [], posixpath.dirname(name)
     for number, record in enumerate(records, 1):
         columns = [key for key in record if key == FILE_NAME or key.endswith(f"_{FILE_NAME}")]
         if not columns or not isinstance(record[columns[0]], str) or not record[columns[0]]:
             raise InputError(f"row {number} of {name} has no {FILE_NAME}")
-        for column in columns:
-            path = posixpath.join(posixpath.dirname(name), _plain_name(str(record[column])).replace("\\", "/"))
-            others = {key: value for key, value in record.items() if key not in columns}
-            role = column.removesuffix(FILE_NAME).rstrip("_") or "image"
-            found.append((_plain_name(posixpath.normpath(path)), others | {FILE_NAME: role}))
+        paths = {
+            _role(key): _plain_name(posixpath.normpath(posixpath.join(folder, str(value).strip().replace("\\", "/"))))
+            for key, value in sorted(record.items(), key=lambda cell: cell[0] in columns)
+            if key in columns or (isinstance(value, str) and value.lower().endswith(PICTURE_SUFFIXES))
+        }
+        others = {key: value for key, value in record.items() if _role(key) not in paths}
+        for role in map(_role, columns):
+            partners = {other: path for other, path in paths.items() if other != role}
+            found.append((paths[role], others | {FILE_NAME: role, PARTNERS: partners}))
     return found
 
 

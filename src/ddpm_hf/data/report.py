@@ -27,8 +27,11 @@ def describe_channels(pictures: Pictures) -> str:
 def describe(source: Source, pictures: Pictures, every_class: bool = False) -> list[str]:
     shape = f"{pictures.size[0]}x{pictures.size[1]} {describe_channels(pictures)}"
     lines = [f"Data: {len(pictures):,} pictures from {source.name} ({source.split}), as {shape}"]
-    if source.conditions:
-        lines.append("Each is paired with a condition")
+    if pairing := source.pairing:
+        kind = f"a condition {pairing.factor} times smaller" if pairing.factor > 1 else "a condition"
+        lines.append(f"Each is paired with {f'a map of classes, by their {pairing.map}' if pairing.map else kind}")
+    if source.view.window:
+        lines.append(f"Crops come from the middle {source.view.window} pixels of each picture, at its own scale")
     if ranges := describe_ranges(pictures.ranges):
         lines.append(f"Values from black to white: {ranges}; {flag('value_range')} sets another range")
     if duplicates := len(pictures) - len(pictures.distinct):

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from ..images.decoding import DECODER_ERRORS, Page, upright_size
 from ..images.decoding import Source as Readable
+from ..images.reading import WHOLE, View
+from ..models.pairing import HALVES, Pairing
 
 SURVEYED, USUAL_SHARE = 256, 0.9
 
@@ -22,6 +24,7 @@ class Row(NamedTuple):
     name: str  # what to call it in a message
     open: Callable[[], Readable]
     page: Page | None = None
+    partner: Any = None  # for a condition, its target's row
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ class Source:
     open_held_out: "Callable[[], Source] | None" = None
     passed_over: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    pairing: Pairing | None = None
+    view: View = WHOLE
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -98,7 +103,17 @@ class Source:
     def conditions(self) -> "Source | None":
         if self.condition_rows is None:
             return None
-        return replace(self, rows=self.condition_rows, condition_rows=None, location=f"{self.location}:conditions")
+        targets, conditions = self.rows, self.condition_rows
+        pairing = self.pairing or Pairing("", 0, False)
+
+        def fetch(indices: list[int]) -> Iterator[Row]:
+            pairs = zip(conditions.fetch(indices), targets.fetch(indices))
+            return (row if pairing.kind in HALVES else row._replace(partner=target) for row, target in pairs)
+
+        rows = replace(conditions, fetch=fetch, files=lambda: [*conditions.files(), *targets.files()])
+        half = pairing.kind if pairing.kind in HALVES else None
+        view = View(half, pairing.window and pairing.window // pairing.factor, map=pairing.map)
+        return replace(self, rows=rows, condition_rows=None, location=f"{self.location}:conditions", view=view)
 
     @cached_property
     def _sizes(self) -> list[tuple[int, int]]:
@@ -106,7 +121,8 @@ class Source:
         sizes = []
         for row in self.spread(SURVEYED).rows:
             with suppress(*DECODER_ERRORS):  # decoding reports the damaged
-                sizes.append(upright_size(row.open(), row.page))
+                height, width = upright_size(row.open(), row.page)
+                sizes.append((height, width // 2 if self.view.half else width))
         return sizes
 
     @property
@@ -120,16 +136,21 @@ class Source:
         """The median of the pictures' shorter sides."""
         return statistics.median_low(map(min, self._sizes)) if self._sizes else None
 
+    @property
+    def long_side(self) -> int | None:
+        """The longest side among the pictures that were looked at."""
+        return max(map(max, self._sizes), default=None)
+
     def spread(self, count: int) -> "Source":
         """Keep at most `count` rows, evenly spaced, because data is often sorted by class."""
-        return self._select(evenly_spaced(len(self), count), f"spread {count}")
+        return self.select(evenly_spaced(len(self), count), f"spread {count}")
 
     def head(self, count: int) -> "Source":
         """Keep the first `count` rows, unless the data is sorted by class and they would not stand for it."""
         if count >= len(self):
             return self
         is_sorted = self.labels[0] != self.labels[-1] and (np.diff(self.labels) >= 0).all()
-        return self.spread(count) if is_sorted else self._select(np.arange(count), f"head {count}")
+        return self.spread(count) if is_sorted else self.select(np.arange(count), f"head {count}")
 
     def with_classes(self, names: list[str]) -> "Source":
         """Renumber the labels by another split's class names."""
@@ -137,7 +158,7 @@ class Source:
             return self
         return replace(self, labels=number_labels([*self.class_names, None], names)[self.labels], class_names=names)
 
-    def _select(self, picked: np.ndarray, name: str) -> "Source":
+    def select(self, picked: np.ndarray, name: str) -> "Source":
         rows = self.rows.select(picked)
         conditions = self.condition_rows and self.condition_rows.select(picked)
         location = f"{self.location}:{name}"

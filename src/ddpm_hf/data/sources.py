@@ -10,13 +10,14 @@ from typing import Any
 
 from ..config.data import DataConfig
 from ..errors import InputError, flag, speaks_in_flags
+from ..models.pairing import Pairing
 from ..runtime.names import locate
 from ..runtime.storage import cache_root
 from .contents import check_not_annotations, choose_files, no_pictures
 from .files import DATASET_SUFFIXES, Found, Listing, find_pictures, kind_of_file, list_folder, rows_of
 from .given import GivenData
 from .labels import label_items
-from .pairs import ConditionFolder
+from .pairs import ConditionFolder, find_pairing, paired
 from .rows import Source
 from .splits import Card, choose_splits, read_card, shared_depth, split_by_folder, split_by_name
 
@@ -49,13 +50,15 @@ def open_source(
     knows_classes: bool = False,
     given: GivenData | None = None,
     channels: int | None = None,
+    pairing: Pairing | None = None,
 ) -> Source:
     """Open one split of the data that the config names, or of `given`.
 
     `prefer` lists the splits to look for when the config names none; `ignored` names files in a folder.
     With `knows_classes` the labels are used if there are any, so a choice among columns is not left open.
-    `channels` are those of the model that the data is for, which tell bands from stacks.
+    `channels` and `pairing` are those of any trained model that the data is for, and so say how to read it.
     """
+    is_new = channels is None
     config = replace(config, channels=config.channels or channels)
     data = _find_dataset(config, given, need_labels or knows_classes, ignored)
     split, held_out = choose_splits(list(data.splits), config.split, prefer)
@@ -65,13 +68,21 @@ def open_source(
     if config.condition_dir and not source.conditions:
         raise InputError(f"{flag('condition_dir')} pairs files by name; for a table, use {flag('condition_column')}")
     if config.condition_column and not source.conditions:
-        raise InputError(f"{flag('condition_column')} needs a table; for files, use {flag('condition_dir')}")
+        raise InputError(f"{flag('condition_column')} needs a table or a metadata file; or use {flag('condition_dir')}")
+    if config.condition_column and config.condition_column == config.image_column:
+        raise InputError("a picture cannot be its own condition; name two different columns")
+    pairing = pairing or find_pairing(source, config, is_new)
+    source = paired(source, pairing, config)
     if need_labels and source.labels.max() < 0:
         raise InputError(f"{source.name} has no classes: they come from a label column or one folder for each")
+
+    def open_held_out() -> Source:
+        return paired(data.open(str(held_out), config), pairing, config).with_classes(source.class_names)
+
     notes = [f"the data has the splits {', '.join(data.splits)}; reading {split}"] * (len(data.splits) > 1)
     return replace(
         source,
-        open_held_out=(lambda: data.open(held_out, config).with_classes(source.class_names)) if held_out else None,
+        open_held_out=open_held_out if held_out else None,
         passed_over=data.passed_over,
         notes=notes + data.notes + source.notes,
     )
@@ -196,15 +207,17 @@ class _Folder:
     def _open_items(self, found: Found, names: set[str], depth: int) -> Source:
         notes: list[str] = []
         items = [item for item in found.items if item.name in names]
-        items, labels, class_names = label_items(items, found, depth, self.config, self.needs_labels, notes)
+        items, partners, labels, class_names = label_items(items, found, depth, self.config, self.needs_labels, notes)
         if not self.config.data_files:
             check_not_annotations(Counter(class_names[label] for label in labels.tolist() if label >= 0))
-        conditions = None
         if self.config.condition_dir:
-            folder = ConditionFolder(self.config.condition_dir, self.cache)
-            conditions = rows_of(folder.partners(items))
-            notes += folder.notes(found.items)
-        return Source(rows_of(items), labels, class_names, conditions, notes=notes)
+            partners = ConditionFolder(self.config.condition_dir, self.cache).partners(items, found.items, notes)
+        if same := [item.name for item, partner in zip(items, partners) if item.row.name == partner.row.name]:
+            raise InputError(
+                f"{same[0]} would be its own condition. If each file holds both sides, pass "
+                f"{flag('condition_from', 'left')} or right"
+            )
+        return Source(rows_of(items), labels, class_names, rows_of(partners) if partners else None, notes=notes)
 
     def _open_tables(self, names: list[str], class_names: dict[str, list[str]]) -> Source:
         from .tables import load_files, read_table

@@ -1,10 +1,10 @@
 """Assigns local files to splits. Names make splits only when every file has one, so none can drop out."""
 
 import glob
-import os
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,9 +26,14 @@ def _grouped(names: Sequence[str], splits: Sequence[str]) -> Splits:
     return groups
 
 
+def shared_start(texts: Sequence[str]) -> str:
+    """Return the longest text that all begin with."""
+    return "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], zip(min(texts), max(texts))))
+
+
 def shared_depth(names: Sequence[str]) -> int:
     """Count the leading folders that all the names share."""
-    return os.path.commonprefix([min(names), max(names)]).count("/")
+    return shared_start(names).count("/")
 
 
 def split_by_folder(names: Sequence[str], depth: int = 0) -> Splits:

@@ -10,6 +10,7 @@ from ..images import from_pixels
 from ..models.conditioning import Conditioning
 from ..runtime.devices import send
 from ..runtime.seeds import Purpose, addressed_seed
+from .degradation import degrade
 from .training_set import TrainingSet
 
 # Pictures in [-1, 1] or their latents, on the device. Labels and clusters are on the host.
@@ -26,7 +27,7 @@ def _epoch(seed: int, epoch: int, count: int) -> np.ndarray:
 class PictureStream:
     """Epochs follow one another without a gap, so every batch is full, even one larger than the data."""
 
-    def __init__(self, data: TrainingSet, seed: int, flip: bool, device: torch.device) -> None:
+    def __init__(self, data: TrainingSet, seed: int, flip: bool, device: torch.device, degraded_share: float) -> None:
         self.pictures = pictures = data.pictures
         self.latents = data.latents
         self.conditions = data.conditions
@@ -35,8 +36,15 @@ class PictureStream:
         self.seed = seed
         self.flip = flip
         self.device = device
+        self.pairing = pairing = data.source.pairing
+        can_degrade = pairing and pairing.window and pictures.rows.dtype == np.uint8 and pictures.channels in (1, 3)
+        self.degraded_share = degraded_share if can_degrade and not self.conditions else 0
         self.resident: Tensor | None = None
-        is_plain = pictures.rows.dtype == np.uint8 and (pictures.extents == pictures.size).all() and not self.latents
+        is_plain = (
+            pictures.rows.dtype == np.uint8
+            and (pictures.extents == pictures.size).all()
+            and not (self.latents or can_degrade)
+        )
         if device.type == "cuda" and is_plain and pictures.rows.nbytes < torch.cuda.mem_get_info(device)[0] / 8:
             self.resident = pictures.pixels(np.arange(len(pictures))).to(device)
 
@@ -64,15 +72,21 @@ class PictureStream:
                 given = given._replace(augmentation=self._send(parameters))
             return self._send(self.latents.batch(indices, views)), given
         is_mirrored = (draws[:, 1] < 0.5) & self.flip
+        positions = draws[:, 2]
+        if self.pairing and self.pairing.window:  # a crop moves along both sides, by the draw's first and later digits
+            positions = np.column_stack([positions, positions * 2**20 % 1])
         if self.resident is None:
-            pixels = self._send(self.pictures.pixels(indices, draws[:, 2]))
+            pixels = self.pictures.pixels(indices, positions)
         else:
             pixels = self.resident[self._send(torch.from_numpy(indices))]
-        x0 = self._mirrored(from_pixels(pixels), is_mirrored)
-        if not self.conditions:
-            return x0, given
-        conditions = from_pixels(self._send(self.conditions.pixels(indices, draws[:, 2])))
-        return x0, given._replace(image=self._mirrored(conditions, is_mirrored))
+        conditions = None
+        if self.conditions:
+            conditions = from_pixels(self._send(self.conditions.pixels(indices, positions)))
+        elif self.pairing and self.degraded_share:
+            random = np.random.default_rng((draws[:, 2] * 2**53).astype(np.int64))
+            conditions = self._send(degrade(self.pairing.derive(from_pixels(pixels)), self.degraded_share, random))
+        x0 = self._mirrored(from_pixels(self._send(pixels)), is_mirrored)
+        return x0, given._replace(image=None if conditions is None else self._mirrored(conditions, is_mirrored))
 
     def _mirrored(self, x: Tensor, is_mirrored: np.ndarray) -> Tensor:
         return (

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..config.data import DataConfig
 from ..images.ranges import Ranges
-from ..models.pairing import GIVEN, Pairing
+from ..models.pairing import Pairing
 from .cache import Pictures, prepare
 from .latents import Latents
 from .rows import Source, evenly_spaced
@@ -40,22 +40,23 @@ class TrainingSet:
         return given.batch(indices) if given else pairing.derive(targets.batch(indices))
 
 
-def read_conditions(
-    source: Source, config: DataConfig, size: tuple[int, int], known: Pairing | None
-) -> Pictures | None:
-    """Any that `source` has, at its pictures' `size`. `known` is the pairing of the model that they are for."""
-    if source.conditions is None:
+def read_conditions(source: Source, config: DataConfig, size: tuple[int, int]) -> Pictures | None:
+    """Read any conditions that `source` has, for pictures of `size`."""
+    pairing = source.pairing
+    if source.conditions is None or pairing is None:
         return None
-    channels, ranges = (known.channels, known.ranges) if known else (None, None)
-    return prepare(source.conditions, replace(config, value_range=None), size, channels, ranges)
+    _, height, width = pairing.shape(size)
+    config = replace(config, value_range=None, skip_damaged=False)  # damaged pairs have been left out whole
+    return prepare(source.conditions, config, (height, width), pairing.channels or None, pairing.ranges)
 
 
-def with_conditions(data: TrainingSet, config: DataConfig, known: Pairing | None) -> TrainingSet:
-    conditions = read_conditions(data.source, config, data.pictures.size, known)
-    if conditions is None or data.source.held_out is None:
+def with_conditions(data: TrainingSet, config: DataConfig) -> TrainingSet:
+    source = data.source
+    conditions = read_conditions(source, config, data.pictures.size)
+    if conditions is None or source.held_out is None or source.pairing is None:
         return replace(data, conditions=conditions, held_out_conditions=conditions)
-    alike = Pairing(GIVEN, conditions.channels, False, conditions.ranges)
-    held_out = read_conditions(data.source.held_out.spread(MAX_HELD_OUT), config, data.pictures.size, alike)
+    alike = replace(source.pairing, channels=conditions.channels, ranges=conditions.ranges)
+    held_out = read_conditions(replace(source.held_out.spread(MAX_HELD_OUT), pairing=alike), config, data.pictures.size)
     return replace(data, conditions=conditions, held_out_conditions=held_out)
 
 

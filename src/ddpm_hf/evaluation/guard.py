@@ -130,7 +130,9 @@ def describe_verdict(verdict: Verdict) -> str:
 
 def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> tuple[CopyCheck, Verdict]:
     """Check a saved model against the pictures that `config` or `dataset` gives, and record what that settles."""
-    source = open_source(config, given=given_data(dataset), channels=pipeline.picture_shape[0])
+    source = open_source(
+        config, given=given_data(dataset), channels=pipeline.picture_shape[0], pairing=pipeline.pairing
+    )
     earlier = verdict_of(pipeline) or Verdict()
     uncleared = uncleared_sources(pipeline)
     covered = _sources_in(source, config, pipeline, uncleared)
@@ -142,7 +144,7 @@ def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> t
     center_crop = bool(covered) and all(known.center_crop for known in covered)
     config = replace(config, center_crop=center_crop, preserve_input_precision=pipeline.encoding.deep)
     pictures = _read(source, config, pipeline, list(pipeline.picture_shape))
-    conditions = read_conditions(source, config, pictures.size, pipeline.pairing)
+    conditions = read_conditions(source, config, pictures.size)
     if pipeline.pairing and pipeline.pairing.kind == GIVEN and conditions is None:
         raise InputError(f"a paired model's check also needs {flag('condition_dir')} or {flag('condition_column')}")
     everything = np.arange(len(pictures))

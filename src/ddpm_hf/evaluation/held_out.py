@@ -1,18 +1,20 @@
 """Scores on single pictures that a model was not trained on: the bound, and those of a paired model."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..config.sampling import PAIRED_METRICS, PUBLISHED_DINO, SMALL_DINO
+from ..config.sampling import PAIRED_METRICS, PUBLISHED_DINO
 from ..data.cache import Pictures
 from ..data.rows import Source, evenly_spaced
 from ..data.splits import HELD_OUT_SPLITS
 from ..data.training_set import read_conditions, withheld_indices
 from ..errors import InputError, flag
+from ..images import from_pixels
 from ..likelihood import Estimator
 from ..models.pairing import GIVEN, Pairing, resized
 from ..pipeline.pipeline import DDPMPipeline
@@ -21,11 +23,12 @@ from ..runtime.devices import compute_dtype
 from . import statistics
 from .features import dinov2
 from .samples import Measured, Scoring, Tick, class_labels, describe_data, needs_labels, over_pictures
+from .statistics import psnr, ssim
 
 PREFERRED_SPLITS = ("test", *HELD_OUT_SPLITS, "train")
 DEFAULT_BOUND_PICTURES = 64
 DEFAULT_PAIRS = 256
-LEAST_ERROR = 1e-10  # so that a perfect picture has a finite score
+DEFAULT_WINDOWS = 32
 
 
 class Selection(NamedTuple):
@@ -83,56 +86,59 @@ def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> M
     """Score a paired model's samples against the true targets, beside the plain baseline."""
     config, device = scoring.config, scoring.processes.device
     names = list(PAIRED_METRICS) if config.metrics is None else config.names
-    if others := [name for name in names if name not in PAIRED_METRICS]:
-        raise InputError(f"a paired model has no {others[0]}; its scores are {' and '.join(PAIRED_METRICS)}")
+    # DINOv2 ranks a blurred enlargement above a sharp one, and knows only photographs.
+    allowed = [*PAIRED_METRICS, *["fd_dinov2"] * (pairing.factor == 1 and not pipeline.encoding.has_bands)]
+    if others := [name for name in names if name not in allowed]:
+        raise InputError(f"this paired model has no {others[0]}; its scores are {', '.join(allowed)}")
     source = scoring.open(knows_classes=bool(pipeline.class_names), prefer=PREFERRED_SPLITS)
-    if (pairing.kind == GIVEN) != (source.conditions is not None):
+    if (pairing.kind == GIVEN) != bool(config.condition_dir or config.condition_column):
         way = f"{flag('condition_dir')} or {flag('condition_column')}"
         raise InputError(f"this model needs {way}" if pairing.kind == GIVEN else f"this model takes no {way}")
-    count = config.num_images or DEFAULT_PAIRS
+    count = config.num_images or (DEFAULT_WINDOWS if pairing.window else DEFAULT_PAIRS)
     part, pictures, indices, is_held_out = select(scoring, pipeline, source, count, seeks_withheld=True)
-    given = read_conditions(part, config, pictures.size, pairing)
+    given = read_conditions(part, config, pictures.size)
     labels = class_labels(pipeline, source, pictures.labels[indices]) if pipeline.class_names else []
     network = None
-    if pictures.has_bands and config.metrics and "fd_dinov2" in names:
-        raise InputError("fd_dinov2 judges photographs, and cannot score bands of data")
-    if "fd_dinov2" in names and not pictures.has_bands and (config.metrics or len(indices) > statistics.NEIGHBOURS):
+    if "fd_dinov2" in names:
         if len(indices) <= statistics.NEIGHBOURS:
             raise InputError(f"fd_dinov2 needs at least 4 pairs; got {len(indices)}")
-        name = config.dinov2_model or (PUBLISHED_DINO if config.metrics else SMALL_DINO)
-        network = dinov2(name, device, compute_dtype(config.precision, device))
+        network = dinov2(config.dinov2_model or PUBLISHED_DINO, device, compute_dtype(config.precision, device))
+
+    def read(side: Pictures, numbers: np.ndarray) -> Tensor:
+        """Read an upscaler's pictures whole, where it trained on crops."""
+        if not pairing.window:
+            return side.batch(indices[numbers])
+        return from_pixels(torch.tensor(side.whole(indices[numbers[0]]))[None])
 
     def job(numbers: np.ndarray, tick: Tick) -> Tensor:
-        """Return (B, 3, 1 + features): PSNR and features of the samples, the baseline and the truths."""
-        truths = pictures.batch(indices[numbers])
-        conditions = given.batch(indices[numbers]) if given else pairing.derive(truths)
+        """Return (B, 3, 2 + features): PSNR, SSIM and features of the samples, the baseline and the truths."""
+        truths = read(pictures, numbers)
+        conditions = (read(given, numbers) if given else pairing.derive(truths)).clamp(-1, 1)
         # A series takes its conditions in turn, so they are rolled to where this batch begins.
-        series = Series(pipeline, config, labels, conditions=conditions.roll(int(numbers[0]), 0))
+        series = Series(pipeline, config, labels, conditions.roll(int(numbers[0]), 0), {"own_size": True})
         sides = [series.pictures(numbers.tolist()), plain_baseline(conditions, truths), truths]
         tick()
-        rows = [[psnr(x, truths)[:, None], *([network(x)] if network else [])] for x in sides]
+        rows = [[psnr(x, truths)[:, None], ssim(x, truths)[:, None], *([network(x)] if network else [])] for x in sides]
         return torch.stack([torch.cat(row, dim=1) for row in rows], dim=1)
 
     series = Series(pipeline, config)
-    ours, plain, real = over_pictures(scoring.processes, job, len(indices), series.batch_size, "Pairs").unbind(1)
+    batch_size = 1 if pairing.window else series.batch_size
+    ours, plain, real = over_pictures(scoring.processes, job, len(indices), batch_size, "Pairs").unbind(1)
     about = {"count": len(indices), "real_count": len(indices), "sampler": config.sampler, "steps": series.steps}
     about |= {"held_out": is_held_out, **describe_data(source, pictures)}
-    scores = {"psnr": {"value": float(ours[:, 0].mean()), "baseline": float(plain[:, 0].mean()), **about}}
-    scores["psnr"] |= scoring.noise(lambda kept: float(ours[kept, 0].mean()), len(ours))
     if network:
-        value, baseline = (statistics.frechet_distance(side[:, 1:], real[:, 1:]) for side in (ours, plain))
-        method = {"feature_network": network.name, "comparable": False}
-        scores["fd_dinov2"] = {"value": value, "baseline": baseline, **about, **method}
-        scores["fd_dinov2"] |= scoring.noise(
-            lambda kept: statistics.frechet_distance(ours[kept, 1:], real[kept, 1:]), len(ours)
-        )
-    return {name: scores[name] for name in names if name in scores}
+        about |= {"feature_network": network.name, "comparable": False}
 
+    def measure(name: str, side: Tensor, kept: Tensor | slice = slice(None)) -> float:
+        if name in PAIRED_METRICS:
+            return float(side[kept, PAIRED_METRICS.index(name)].mean())
+        return statistics.frechet_distance(side[kept, 2:], real[kept, 2:])
 
-def psnr(x: Tensor, truths: Tensor) -> Tensor:
-    """Return the peak signal-to-noise ratio, (B,) in decibels, for pictures in [-1, 1]."""
-    error = (x.clamp(-1, 1) - truths).square().flatten(1).mean(1)
-    return 10 * torch.log10(4 / error.clamp(min=LEAST_ERROR))
+    return {
+        name: {"value": measure(name, ours), "baseline": measure(name, plain), **about}
+        | scoring.noise(partial(measure, name, ours), len(ours))
+        for name in names
+    }
 
 
 def plain_baseline(conditions: Tensor, truths: Tensor) -> Tensor:

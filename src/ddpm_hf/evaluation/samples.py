@@ -98,7 +98,9 @@ def _read_matching(
     """Read `source` in `shape`. A size or channels that training would not have taken must be asked for."""
     channels, size = shape[0], shape[1:]
     own = source.usual_size or size
-    is_fitted = encoding.resized or max(own) > MAX_KEPT_SIDE or choose_size(source, config) == size
+    is_fitted = (
+        source.view.window or encoding.resized or max(own) > MAX_KEPT_SIDE or choose_size(source, config) == size
+    )
     found = config.size or (size if is_fitted else own)
     if found != size:
         raise InputError(

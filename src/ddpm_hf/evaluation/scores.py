@@ -8,7 +8,7 @@ from typing import Any
 
 import diffusers
 
-from ..config.sampling import HIGHER_IS_BETTER, SMALL_DINO, SUMMARY, EvaluationConfig
+from ..config.sampling import HIGHER_IS_BETTER, PAIRED_METRICS, SMALL_DINO, SUMMARY, EvaluationConfig
 from ..data.rows import Source
 from ..data.sources import given_data, open_source
 from ..errors import InputError, RunError, flag
@@ -56,10 +56,7 @@ def evaluate(model: Model | list[Model], config: EvaluationConfig | None = None,
     pipelines = {name: _open(each, config) for name, each in zip(names, models)}
     if not pipelines or len({each.picture_shape for each in pipelines.values() if each}) > 1:
         raise InputError("give one or more models that make pictures of one size, or their scores cannot be compared")
-    channels = next((each.picture_shape[0] for each in pipelines.values() if each), None)
-    scoring = Scoring(
-        config, processes, partial(open_source, config, given=given_data(dataset), channels=channels), compares
-    )
+    scoring = Scoring(config, processes, partial(open_source, config, given=given_data(dataset)), compares)
     affordable = min(affordable_samples(each, config) for each in pipelines.values())
     # Each is let go once it is scored, with its packed weights and graphs.
     results = Comparison({name: _score(scoring, pipelines.pop(name), name, affordable) for name in list(pipelines)})
@@ -85,6 +82,10 @@ def _open(model: Model, config: EvaluationConfig) -> DDPMPipeline | None:
 def _score(scoring: Scoring, pipeline: DDPMPipeline | None, model: str, affordable: int) -> Scores:
     """Score a model, or else the folder `model`. A summary draws no more than `affordable` samples."""
     config = scoring.config
+    if pipeline:
+        scoring = replace(
+            scoring, open=partial(scoring.open, channels=pipeline.picture_shape[0], pairing=pipeline.pairing)
+        )
     if config.metrics and "bpd" in config.names:
         if pipeline is None:
             raise InputError(f"bpd needs a model, and {model} holds none; choose other {flag('metrics')} for a folder")
@@ -92,15 +93,17 @@ def _score(scoring: Scoring, pipeline: DDPMPipeline | None, model: str, affordab
             raise InputError(pipeline.why_no_bound)
     if pipeline and pipeline.pairing:
         scores = score_pairs(scoring, pipeline, pipeline.pairing)
-    elif "psnr" in config.names or config.condition_dir or config.condition_column:
-        raise InputError("psnr and conditions need a model that was trained on paired pictures")
+    elif (
+        {*PAIRED_METRICS} & {*config.names} or config.condition_dir or config.condition_column or config.condition_from
+    ):
+        raise InputError("psnr, ssim and conditions need a model that was trained on paired pictures")
     else:
         scores = _asked(scoring, pipeline, model) if config.metrics else _summary(scoring, pipeline, model, affordable)
     for name, score in scores.items():
         if not math.isfinite(score["value"]):
             raise RunError(f"{name} is not finite: try {flag('precision', 'fp32')}, and check the weights")
         score["better"] = "higher" if name in HIGHER_IS_BETTER else "lower"
-    order = config.names if config.metrics else ("psnr", *SUMMARY)
+    order = config.names if config.metrics else (*PAIRED_METRICS, *SUMMARY)
     return Scores({name: scores[name] for name in order if name in scores})
 
 

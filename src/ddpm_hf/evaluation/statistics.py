@@ -1,8 +1,9 @@
-"""Distances between two sets of features, each (count, dimensions)."""
+"""Distances between two sets of features, each (count, dimensions), and between pictures and their truths."""
 
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # As in torch-fidelity, and in the papers that the functions name.
@@ -11,6 +12,8 @@ KID_SUBSET_SIZE = 1000
 NEIGHBOURS = 3
 INCEPTION_SPLITS = 10
 VOTERS = 5
+LEAST_ERROR = 1e-10  # so that a perfect picture has a finite score
+SSIM_SIDE, SSIM_SIGMA, SSIM_CONSTANTS = 11, 1.5, (0.01**2, 0.03**2)
 ROWS_AT_ONCE = 1024  # 200 MB of distances to 50,000 others
 
 
@@ -77,3 +80,25 @@ def share_inside(points: Tensor, manifold: Tensor) -> float:
     """
     radii = nearest(manifold, manifold, NEIGHBOURS + 1)[0][:, -1]
     return float(torch.cat([(block <= radii).any(1) for block in _distances(points, manifold)]).float().mean())
+
+
+def psnr(x: Tensor, truths: Tensor) -> Tensor:
+    """Return the peak signal-to-noise ratio, (B,) in decibels, for pictures in [-1, 1]."""
+    error = (x.clamp(-1, 1) - truths).square().flatten(1).mean(1)
+    return 10 * torch.log10(4 / error.clamp(min=LEAST_ERROR))
+
+
+def ssim(x: Tensor, truths: Tensor) -> Tensor:
+    """Return the structural similarity (Wang et al. 2004), (B,), for pictures in [-1, 1], averaged over channels."""
+    side = min(SSIM_SIDE, *x.shape[2:])
+    weights = (-((torch.arange(side) - (side - 1) / 2) / SSIM_SIGMA).square() / 2).softmax(0)
+
+    def local_mean(values: Tensor) -> Tensor:
+        planes = values.flatten(0, 1)[:, None]
+        return F.conv2d(F.conv2d(planes, weights.view(1, 1, -1, 1)), weights.view(1, 1, 1, -1)).view(len(x), -1)
+
+    a, b = (x.clamp(-1, 1) + 1) / 2, (truths + 1) / 2
+    product, squares = local_mean(a) * local_mean(b), local_mean(a) ** 2 + local_mean(b) ** 2
+    brightness = (2 * product + SSIM_CONSTANTS[0]) / (squares + SSIM_CONSTANTS[0])
+    covariance, variances = local_mean(a * b) - product, local_mean(a * a + b * b) - squares
+    return (brightness * (2 * covariance + SSIM_CONSTANTS[1]) / (variances + SSIM_CONSTANTS[1])).mean(1)

@@ -16,11 +16,13 @@ import xxhash
 import yaml
 from safetensors import SafetensorError, safe_open
 
+from ..config.options import LUMA
 from ..errors import InputError
 from ..images.ranges import band_ranges, describe_ranges
-from ..images.reading import MODES
+from ..images.reading import ID_COLOURS, MODES
 from ..models.classes import has_positions
 from ..models.info import ModelInfo
+from ..models.pairing import UPSCALING_STEPS
 from ..runs.names import SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG, WEIGHTS
 from ..unet import as_pair
 
@@ -233,10 +235,15 @@ def _shapes(model: SavedModel) -> dict[str, Any]:
     sample_size = [_whole(side) for side in as_pair(model.unet.get("sample_size"))]
     shape = info.autoencoder.picture_shape if info.autoencoder else None
     channels, height, width = map(_whole, shape or (model.unet.get("in_channels", 3), *sample_size))
-    pairing = None
+    pairing: dict[str, Any] | None = None
     if info.pairing:
         depth, rows, columns = map(_whole, info.pairing.shape((height, width)))
         pairing = {"height": rows, "width": columns, "colours": COLOURS.get(depth), "mode": MODES.get(depth)}
+        factor = max(1, _whole(info.pairing.factor))
+        step = math.lcm(factor, 2 ** (len(model.unet.get("block_out_channels", [0])) - 1)) // factor
+        pairing |= {"factor": factor, "step": step, "gain": info.pairing.gain and float(info.pairing.gain)}
+        pairing |= {"colours_grey": info.pairing.kind == "grey", "is_map": bool(info.pairing.map)}
+        pairing |= {"id_colours": info.pairing.map == "ids" and list(ID_COLOURS), "luma": list(LUMA)}
         channels -= depth
     return {
         "channels": channels,
@@ -254,14 +261,19 @@ def _sampling(model: SavedModel) -> dict[str, Any]:
     scheduler, student, guide = model.scheduler, model.info.student, model.info.guide
     timesteps = int(scheduler.get("num_train_timesteps", 1000))
     is_linear = scheduler.get("beta_schedule") in ("linear", "scaled_linear")
-    solves = is_linear and timesteps > SNIPPET_STEPS and not (student or scheduler.get("rescale_betas_zero_snr"))
+    upscales = bool(model.info.pairing and model.info.pairing.gain) and not student
+    solves = (
+        is_linear and timesteps > SNIPPET_STEPS and not (student or upscales or scheduler.get("rescale_betas_zero_snr"))
+    )
+    steps = UPSCALING_STEPS if upscales else SNIPPET_STEPS if solves else timesteps
     return {
         "timesteps": timesteps,
         "solves": solves,
         "guide_scale": guide.scale if guide and isinstance(guide.scale, Real) else 1,
         "temperature": guide.temperature if guide and isinstance(guide.temperature, Real) else 1,
         "fade": [_whole(t) for t in guide.fade] if guide and isinstance(guide.fade, list) else None,
-        "steps": _whole(student.steps) if student else SNIPPET_STEPS if solves else timesteps,
+        "steps": _whole(student.steps) if student else min(steps, timesteps),
+        "upscales": upscales,
         "learns_variance": str(scheduler.get("variance_type")).startswith("learned"),
         "needs_plugin": scheduler.get("prediction_type") == "mu",
     }

@@ -1,6 +1,6 @@
 """Pixels in and out."""
 
-from .arguments import Given, read_batch, read_masks
+from .arguments import Given, read_batch, read_each, read_masks, sizes_of
 from .decoding import upright_size
 from .encoding import Encoding
 from .pixels import from_pixels, grid, to_pil, to_pixels, to_unit
@@ -12,8 +12,10 @@ __all__ = [
     "from_pixels",
     "grid",
     "read_batch",
+    "read_each",
     "read_masks",
     "read_pixels",
+    "sizes_of",
     "to_pil",
     "to_pixels",
     "to_unit",

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, first_line
-from .decoding import Source, upright_size
+from .decoding import DECODER_ERRORS, Source, upright_size
 from .pixels import to_unit
 from .ranges import PLAIN, Ranges, Survey, band_ranges
-from .reading import read_pixels
+from .reading import WHOLE, View, read_pixels
 
 Given = Source | Sequence[Source] | Tensor | np.ndarray
 
 
 def read_batch(
-    sources: Given, shape: tuple[int, int, int], ranges: Ranges | None = None, name: str = "image"
+    sources: Given, shape: tuple[int, int, int], ranges: Ranges | None = None, name: str = "image", view: View = WHOLE
 ) -> Tensor:
     """Pictures for a model of `shape` (C, H, W), as (B, C, H, W) in [-1, 1]; float64, so they return exactly.
 
@@ -33,24 +33,49 @@ def read_batch(
     if isinstance(sources, list | tuple):
         if not sources:
             raise InputError(f"{name} is an empty list")
-        return torch.cat([read_batch(source, shape, ranges, name) for source in sources])
+        return torch.cat([read_batch(source, shape, ranges, name, view) for source in sources])
     try:
-        return _read_file(sources, shape, ranges or {}) * 2 - 1  # type: ignore[arg-type]
+        return _read_file(sources, shape, ranges or {}, view) * 2 - 1  # type: ignore[arg-type]
     except Exception as error:  # each decoder fails in its own way
         raise InputError(f"cannot read the picture {sources}: {first_line(error)}") from error
 
 
-def _read_file(source: Source, shape: tuple[int, int, int], ranges: Ranges) -> Tensor:
+def read_each(sources: Given, channels: int, ranges: Ranges | None = None, view: View = WHOLE) -> list[Tensor]:
+    """Read pictures as `read_batch` does, but each at its own size, as (C, H, W) floats in [0, 1]."""
+    if isinstance(sources, Tensor | np.ndarray):
+        return list(as_unit_batch(sources).float())
+    if isinstance(sources, list | tuple):
+        return [picture for source in sources for picture in read_each(source, channels, ranges, view)]
+    return [to_unit(read_batch(sources, (channels, *size_of(sources)), ranges, view=view))[0].float()]
+
+
+def sizes_of(sources: Given | None) -> set[tuple[int, ...]]:
+    """Return the heights and widths of pictures."""
+    if isinstance(sources, list | tuple):
+        return {size for source in sources for size in sizes_of(source)}
+    if isinstance(sources, Tensor | np.ndarray):
+        return {tuple(as_unit_batch(sources).shape[2:])}
+    return set() if sources is None else {size_of(sources)}
+
+
+def size_of(source: Any) -> tuple[int, int]:
+    try:
+        return upright_size(source)
+    except DECODER_ERRORS as error:
+        raise InputError(f"cannot read the picture {source}: {first_line(error)}") from error
+
+
+def _read_file(source: Source, shape: tuple[int, int, int], ranges: Ranges, view: View) -> Tensor:
     if band_ranges(ranges):
         return as_unit_batch(read_pixels(source, shape[1:], shape[0], ranges=ranges) / 65535)
     survey = Survey()
-    pixels = read_pixels(source, shape[1:], shape[0], survey=survey)
+    pixels = read_pixels(source, shape[1:], shape[0], survey=survey, view=view)
     own = survey.ranges()
     # An ordinary 8-bit picture is that even to a model of 0/1 masks.
     known = {} if own.get(PLAIN) == (0, 255) and ranges.get(PLAIN) == (0, 1) else ranges
     if own | known == {PLAIN: (0, 255)}:
         return as_unit_batch(pixels)
-    return as_unit_batch(read_pixels(source, shape[1:], shape[0], deep=True, ranges=own | known) / 65535)
+    return as_unit_batch(read_pixels(source, shape[1:], shape[0], deep=True, ranges=own | known, view=view) / 65535)
 
 
 def read_masks(sources: Given, images: Any, size: tuple[int, int]) -> Tensor:

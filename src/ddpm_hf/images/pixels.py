@@ -40,12 +40,13 @@ def to_pil(x: Tensor, has_bands: bool = False) -> list[Image.Image]:
 def grid(pictures: Sequence[Image.Image], columns: int | None = None) -> Image.Image:
     """Pictures in rows on white, small ones enlarged by a whole factor so that their pixels stay sharp."""
     columns = min(len(pictures), columns or math.ceil(math.sqrt(len(pictures))))
-    zoom, gap = max(1, 64 // max(pictures[0].size)), 2
-    width, height = (side * zoom for side in pictures[0].size)
+    largest = [max(sides) for sides in zip(*(picture.size for picture in pictures))]
+    zoom, gap = max(1, 64 // max(largest)), 2
+    width, height = (side * zoom for side in largest)
     rows = math.ceil(len(pictures) / columns)
     sheet = Image.new(pictures[0].mode, (columns * (width + gap) + gap, rows * (height + gap) + gap), "white")
     for index, picture in enumerate(pictures):
         row, column = divmod(index, columns)
-        cell = picture.resize((width, height), Image.Resampling.NEAREST)
+        cell = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
         sheet.paste(cell, (gap + column * (width + gap), gap + row * (height + gap)))
     return sheet

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from diffusers import AutoencoderKL
@@ -13,6 +14,10 @@ from ..errors import InputError, first_line
 from ..runtime.devices import autocast, bf16_or_fp32, exact_fp32
 from ..runtime.graphs import Splitter
 from ..runtime.names import locate
+from .execution import fingerprint
+from .execution.convolutions import Mode, runs_packed
+from .execution.rewrite import rewrite_coder
+from .execution.support import is_plain
 
 # Pixels at once. On a CPU more would only leave the cache.
 CPU_PIXELS = 2**16
@@ -55,22 +60,56 @@ def reduction(autoencoder: AutoencoderKL) -> int:
 
 
 def encode(autoencoder: AutoencoderKL, pictures: Tensor) -> Tensor:
-    """(B, C, H, W) in [-1, 1] to the means of their latents, before `scaling_factor`."""
-    return _run(autoencoder, lambda x: autoencoder.encode(x).latent_dist.mean, pictures, pictures[0, 0].numel())
+    """Turn (B, C, H, W) in [-1, 1] into the means of their latents, before `scaling_factor`."""
+    if not _runs_rewritten(autoencoder, pictures):
+        return _run(autoencoder, lambda x: autoencoder.encode(x).latent_dist.mean, pictures, 1)
+    mix = autoencoder.quant_conv or torch.nn.Identity()
+    return _run(autoencoder, lambda x: mix(_rewritten(autoencoder.encoder, x)).chunk(2, 1)[0], pictures, 1)
 
 
 def decode(autoencoder: AutoencoderKL, latents: Tensor) -> Tensor:
-    """The reverse of `encode`."""
-    pixels = latents[0, 0].numel() * reduction(autoencoder) ** 2
-    return _run(autoencoder, lambda z: autoencoder.decode(z).sample, latents, pixels)
+    """Reverse `encode`."""
+    if not _runs_rewritten(autoencoder, latents):
+        return _run(autoencoder, lambda z: autoencoder.decode(z).sample, latents, reduction(autoencoder))
+    mix = autoencoder.post_quant_conv or torch.nn.Identity()
+    return _run(autoencoder, lambda z: _rewritten(autoencoder.decoder, mix(z)), latents, reduction(autoencoder))
 
 
 @torch.no_grad()
-def _run(autoencoder: AutoencoderKL, function: Callable[[Tensor], Tensor], x: Tensor, pixels: int) -> Tensor:
-    """`function` of a batch whose pictures have so many `pixels` each."""
+def _run(autoencoder: AutoencoderKL, function: Callable[[Tensor], Tensor], x: Tensor, zoom: int) -> Tensor:
+    """Apply `function` to a batch whose pictures are `zoom` times as wide and high as `x`."""
     stored = next(autoencoder.parameters()).dtype
     dtype = bf16_or_fp32(x.device) if stored == torch.float32 else torch.float32  # autoencoders may overflow fp16
     x = x.to(stored, memory_format=torch.channels_last if x.is_cpu else torch.contiguous_format)
-    splitter = Splitter(max(1, (CPU_PIXELS if x.is_cpu else DEVICE_PIXELS) // pixels))
+    splitter = Splitter(max(1, (CPU_PIXELS if x.is_cpu else DEVICE_PIXELS) // (x[0, 0].numel() * zoom**2)))
     with exact_fp32(dtype, x.device), autocast(x.device, dtype):
         return splitter.run(lambda part: function(part).float().contiguous(), x)
+
+
+def _runs_rewritten(autoencoder: AutoencoderKL, x: Tensor) -> bool:
+    """Tell whether to use our forward pass, which gains on a CPU that computes in float32."""
+    config = autoencoder.config
+    return (
+        x.is_cpu
+        and autoencoder.dtype == bf16_or_fp32(x.device) == torch.float32
+        and type(autoencoder) is AutoencoderKL
+        and config.act_fn in ("silu", "swish")
+        and {*config.down_block_types, *config.up_block_types} == {"DownEncoderBlock2D", "UpDecoderBlock2D"}
+        and not autoencoder.use_tiling
+        and is_plain(autoencoder)
+    )
+
+
+# The layers of the encoder or decoder that ran last, and its hash. They take four times the memory of its weights.
+_kept: WeakKeyDictionary[torch.nn.Module, tuple[str, list[Callable[[Tensor], Tensor]]]] = WeakKeyDictionary()
+
+
+def _rewritten(coder: torch.nn.Module, x: Tensor) -> Tensor:
+    weights, layers = _kept.get(coder, ("", []))
+    if weights != (now := fingerprint(coder)):
+        _kept.clear()
+        size = (len(x), *x.shape[2:]) if runs_packed(torch.float32, x.device) else None
+        _kept[coder] = _, layers = now, rewrite_coder(coder, Mode(torch.float32, size=size))
+    for layer in layers:
+        x = layer(x.contiguous(memory_format=torch.channels_last))
+    return x

@@ -15,43 +15,78 @@ from .conditioning import Conditioning, Kind
 
 GIVEN = "given"
 REDUCTIONS = {"downscale2": 2, "downscale4": 4}
+HALVES = {"left": "right", "right": "left"}  # the condition's half of each picture, and the target's
+UPSCALING_STEPS = 4
 
 
 @dataclass(frozen=True)
 class Pairing(Kind):
     """What kind of picture a paired model takes as its condition."""
 
-    kind: str  # GIVEN, or how the condition is made from the target: "grey" or one of REDUCTIONS
+    kind: str  # GIVEN, or one of HALVES, or how the condition is made from the target: "grey" or one of REDUCTIONS
     channels: int
     can_be_dropped: bool  # whether the network has also trained with zeros in its place, which guidance needs
     ranges: dict[str, Any] = field(default_factory=dict)  # the condition files' black and white
+    map: str | None = None  # "ids" or "colours", if conditions are maps of classes
+    reduction: int | None = None  # how many times smaller given conditions are
+    # An upscaler that is trained from the start sees crops from a window of each photograph, at its own scale. It
+    # models the difference from the bicubic enlargement, times `gain`, and has no attention, so it takes any size.
+    window: int | None = None
+    gain: float | None = None
 
     slot = "image"
     argument = "condition_image"
 
-    def for_training(self, x0: Tensor, given: Tensor | None, is_dropped: Tensor) -> Tensor:
-        image = resized(self.derive(x0) if given is None else send(given, x0.device), x0.shape[2:])
-        return image.masked_fill(send(is_dropped, x0.device).view(-1, 1, 1, 1), 0)
+    @property
+    def factor(self) -> int:
+        """How many times larger a result is than its condition."""
+        return self.reduction or REDUCTIONS.get(self.kind, 1)
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether conditions are made from the targets, and not read."""
+        return self.kind == "grey" or self.kind in REDUCTIONS
+
+    def prepare(self, pictures: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return what is diffused for some pictures, and their conditions at the same size."""
+        image = resized(self.derive(pictures) if given is None else send(given, pictures.device), pictures.shape[2:])
+        return self.to_sample(pictures, image), image
+
+    def to_sample(self, pictures: Tensor, image: Any) -> Tensor:
+        return (pictures - image) * self.gain if self.gain else pictures
+
+    def to_pictures(self, samples: Tensor, image: Any) -> Tensor:
+        return image + samples / self.gain if self.gain else samples
+
+    def for_training(self, x0: Tensor, given: Tensor, is_dropped: Tensor) -> Tensor:
+        """`given` is from `prepare`."""
+        return given.masked_fill(send(is_dropped, x0.device).view(-1, 1, 1, 1), 0)
 
     def for_sampling(self, given: Tensor, count: int, size: tuple[int, int], told: Conditioning) -> Tensor:
         """`given` is (B, C, H, W) in [0, 1]. One condition serves all the pictures."""
         if len(given) not in (1, count):
             raise InputError(f"got {len(given)} condition_image for {count} pictures")
-        return resized(given.float() * 2 - 1, size).expand(count, -1, -1, -1)
+        return resized(given.float() * 2 - 1, tuple(side * self.factor for side in given.shape[2:])).expand(
+            count, -1, -1, -1
+        )
 
     def dropped(self, value: Tensor) -> Tensor | None:
         return torch.zeros_like(value) if self.can_be_dropped else None
 
     def shape(self, size: tuple[int, int]) -> tuple[int, int, int]:
         """(C, H, W) of a condition for a target of `size`."""
-        reduction = REDUCTIONS.get(self.kind, 1)
-        return self.channels, size[0] // reduction, size[1] // reduction
+        return self.channels, size[0] // self.factor, size[1] // self.factor
 
     def derive(self, targets: Tensor) -> Tensor:
         """Make the conditions of (B, C, H, W) in [-1, 1], each of `shape`."""
         if self.kind == "grey":
-            return sum(weight * targets[:, index : index + 1] for index, weight in enumerate(LUMA))  # type: ignore[return-value]
+            return luma(targets)
         return resized(targets, self.shape((targets.shape[2], targets.shape[3]))[1:])
+
+
+def luma(x: Tensor) -> Tensor:
+    """Return the brightness (B, 1, H, W) of colour pictures."""
+    return sum(weight * x[:, index : index + 1] for index, weight in enumerate(LUMA))  # type: ignore[return-value]
 
 
 def resized(x: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -20,6 +20,7 @@ from ..diffusion import Diffusion
 from ..diffusion.schedules import spaced_timesteps
 from ..errors import InputError, check_range, first_line, flag
 from ..images import Encoding, Given, read_batch, to_pil
+from ..images.reading import View
 from ..models import autoencoder
 from ..models.classes import Classes, as_list, class_names
 from ..models.clusters import Clustered, Clusters
@@ -27,7 +28,7 @@ from ..models.conditioning import Kind, for_sampling
 from ..models.execution import Network, NetworkCache, device_of, lay_out
 from ..models.guide import Autoguided, Guide
 from ..models.info import GuideInfo, ModelInfo, update_info
-from ..models.pairing import Pairing
+from ..models.pairing import UPSCALING_STEPS, Pairing
 from ..models.verdict import check_publishable, record_verdict
 from ..runs.names import CLUSTERS, GUIDE
 from ..runtime.devices import compute_dtype, map_tensors, send
@@ -94,6 +95,11 @@ class BasePipeline(diffusers.DDPMPipeline):
         return self.info.pairing
 
     @property
+    def default_steps(self) -> int | None:
+        """The few steps that an upscaler takes unless it is told otherwise; None for any other model."""
+        return UPSCALING_STEPS if self.pairing and self.pairing.gain else None
+
+    @property
     def class_names(self) -> list[str]:
         """The classes' names, in the order of their positions; empty for a model without classes."""
         return class_names(self.unet)
@@ -107,7 +113,7 @@ class BasePipeline(diffusers.DDPMPipeline):
     def why_no_bound(self) -> str | None:
         """Why the model has no bits per dimension; None if it has."""
         if self.pairing:
-            return "a paired model has no bpd; its scores are psnr and fd_dinov2"
+            return "a paired model has no bpd; its scores are psnr and ssim"
         if self.student_steps:
             return "a distilled student cannot give a likelihood; use its teacher for that"
         if self.encoding.has_bands:
@@ -232,8 +238,11 @@ class BasePipeline(diffusers.DDPMPipeline):
             return None
         if given is None:
             raise InputError(f"this model was trained on paired pictures, and needs {flag('condition_image')}")
+        shape = pairing.shape(self.picture_shape[1:])
+        if pairing.gain and isinstance(given, Tensor) and given.ndim == 4:  # tiles, of any size
+            shape = shape[0], given.shape[2], given.shape[3]
         ranges = pairing.ranges or self.encoding.ranges
-        return (read_batch(given, pairing.shape(self.picture_shape[1:]), ranges, "condition_image") + 1) / 2
+        return (read_batch(given, shape, ranges, "condition_image", View(map=pairing.map)) + 1) / 2
 
     def noise_source(self, generator: Generators, count: int) -> Noise:
         """Return a function that draws noise for `count` pictures, in the shape of its argument."""
@@ -251,7 +260,7 @@ class BasePipeline(diffusers.DDPMPipeline):
         total, own = self.num_train_timesteps, self.student_steps
         if asked is not None:
             check_range("num_inference_steps", asked, own or 1, total, whole=True)
-        return own or asked or total
+        return own or asked or min(total, self.default_steps or total)
 
     def timesteps_from(self, start: int, count: int) -> list[int]:
         """Return `count` evenly spaced timesteps from `start` down. The whole chain has the scheduler's spacing."""

@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import cycle
 from typing import Any, cast
 
 import diffusers
+import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers import ImagePipelineOutput
+from PIL import Image
 from torch import Tensor
 
 from .. import samplers
 from ..config.options import SAMPLERS
 from ..errors import InputError, RunError, check_choice, check_range, flag
-from ..images import Given, read_batch, read_masks, to_unit
+from ..images import Given, read_batch, read_each, read_masks, sizes_of, to_unit
+from ..images.reading import View
 from ..models.classes import as_list, every_class
 from ..models.execution import Network, device_of
 from ..models.info import KEY
@@ -21,6 +26,7 @@ from ..samplers import Denoiser, Noise, Sampler, tuning
 from ..samplers.fast import Plan, default_plan, fast
 from ..scheduler import DDPMScheduler
 from . import figures
+from . import own_size as own
 from .base import BasePipeline, Generators
 
 OUTPUT_TYPES = ("pil", "np", "pt", "data")
@@ -64,13 +70,14 @@ class DDPMPipeline(BasePipeline):
         mask_image: Given | None = None,
         resamples: int = 4,
         condition_image: Given | None = None,
+        own_size: bool = True,
     ) -> ImagePipelineOutput | tuple[Any]:
         """Sample pictures.
 
         Args:
             batch_size: How many. Left at 1, it follows whichever other argument holds several.
             generator: The source of noise, or one for each picture.
-            num_inference_steps: Default: all T, or a distilled student's own.
+            num_inference_steps: Default: all T, or a distilled student's own, or 4 for an upscaler.
             output_type: `pil`; `np`, (B, H, W, C) in [0, 1]; `pt`, (B, C, H, W) in [0, 1]; or `data`, as `np` but in
                 the training data's own type and range. A latent model also has `latent`, (B, *sample_shape).
             return_dict: If false, a tuple is returned.
@@ -89,6 +96,8 @@ class DDPMPipeline(BasePipeline):
             mask_image: White where `image` is to be repainted.
             resamples: How often inpainting walks each stretch of the chain.
             condition_image: For a paired model: one picture for all, or one for each, in the forms of `image`.
+            own_size: Give each result the size of its `image` or condition, or for an upscaler a multiple of that.
+                If false, inputs are resized and cropped to the model's size.
 
         Returns:
             An `ImagePipelineOutput`, whose `images` has the pictures.
@@ -103,18 +112,36 @@ class DDPMPipeline(BasePipeline):
         strength = _strength(strength, image, mask_image)
         name = self._sampler_name(sampler, steps, has_image=image is not None)
 
+        if own_size and output_type != "latent" and self._needs_resizing(image, condition_image):
+            options: dict[str, Any] = {"sampler": sampler, "precision": precision, "guidance_scale": guidance_scale}
+            options |= {"autoguidance_scale": autoguidance_scale, "resamples": resamples, "own_size": False}
+            options |= {"callback_on_step_end": callback_on_step_end, "strength": None if image is None else strength}
+            options |= {"callback_on_step_end_tensor_inputs": callback_on_step_end_tensor_inputs}
+            call = partial(self, num_inference_steps=steps, output_type="pt", **options)
+            inputs = {"image": image, "mask_image": mask_image, "condition_image": condition_image}
+            results = self._at_own_size(call, inputs, batch_size, generator, class_labels, latents, output_type)
+            return self._output_each(results, output_type, return_dict)
+
         # The original stays in float64 on the host, so that kept pixels return exactly.
         original = None if image is None else read_batch(image, self.picture_shape, self.encoding.ranges)
         mask = None if mask_image is None else read_masks(mask_image, image, self.picture_shape[1:])
         conditions = self.read_conditions(condition_image)
         given = {"class_labels": as_list(class_labels), "condition_image": conditions, "latents": latents}
         count = _batch_size(batch_size, image=original, mask_image=mask, **given)
-        if latents is not None and latents.shape != (shape := (count, *self.sample_shape)):
+        pairing = self.pairing
+        shape: tuple[int, ...] = count, *self.sample_shape
+        if pairing and conditions is not None:
+            shape = *shape[:2], *(side * pairing.factor for side in conditions.shape[2:])
+        if latents is not None and latents.shape != shape:
             raise InputError(f"latents have shape {tuple(latents.shape)}, but the model needs {shape}")
         if autoguidance_scale is None:
             autoguidance_scale = default_scale(self, name)
         noise = self.noise_source(generator, count)
-        x = self.starting_noise(count, noise) if latents is None else latents.to(self.execution_device, torch.float32)
+        x = (
+            noise(torch.empty(shape, device="meta"))
+            if latents is None
+            else latents.to(self.execution_device, torch.float32)
+        )
         # An edit would be led to a cluster that is not its picture's. Unguided samplers give stock's pictures.
         is_new = strength == 1 and mask is None
         has_cluster = is_new and (name == "fast" or autoguidance_scale != 1 or self.student_steps)
@@ -131,6 +158,7 @@ class DDPMPipeline(BasePipeline):
             chain = self._sampler(name, steps, strength, noise, denoiser, inpaints=mask is not None)
         if original is not None:
             clean = self.encode(original)
+            clean = pairing.to_sample(clean, denoiser.conditioning.image) if pairing else clean
             if strength < 1:
                 x = self.diffusion.q_sample(clean, chain.timesteps[0], x)
             if mask is not None:
@@ -138,7 +166,7 @@ class DDPMPipeline(BasePipeline):
                 chain = samplers.repaint(self.diffusion, chain, clean, touched.to(x.device), resamples, noise)
         x = self._run(denoiser, chain, x, callback_on_step_end, callback_on_step_end_tensor_inputs)
         if output_type != "latent":
-            x = self.decode(x)
+            x = pairing.to_pictures(x, denoiser.conditioning.image) if pairing else self.decode(x)
             if original is not None and mask is not None:
                 x = torch.where(mask, x.cpu(), original)
         self.maybe_free_model_hooks()
@@ -166,6 +194,8 @@ class DDPMPipeline(BasePipeline):
             The fits that beat the default, by step count, each with its `error` and `error_before` in grey levels.
         """
         self.check_is_diffusion("be tuned")
+        if self.default_steps:
+            raise InputError("an upscaler takes a few plain steps, so there is nothing to tune")
         total = self.num_train_timesteps
         step_counts = step_counts or [count for count in tuning.DEFAULT_STEP_COUNTS if count <= total]
         num_images = num_images or tuning.DEFAULT_PICTURES
@@ -189,6 +219,65 @@ class DDPMPipeline(BasePipeline):
     bits_per_dim = figures.bits_per_dim
     plot_rate_distortion = figures.plot_rate_distortion
     plot_loss = staticmethod(figures.plot_loss)
+
+    def _needs_resizing(self, image: Given | None, condition: Given | None) -> bool:
+        """Tell whether any input has another size than the model's. A colouriser's result is always reworked."""
+        size, pairing = self.picture_shape[1:], self.pairing
+        if not pairing or condition is None:
+            return condition is None and bool(sizes_of(image) - {size})
+        return pairing.kind == "grey" or bool(
+            sizes_of(image) - {size} or sizes_of(condition) - {pairing.shape(size)[1:]}
+        )
+
+    def _at_own_size(
+        self,
+        call: partial[Any],
+        given: dict[str, Any],
+        batch_size: int,
+        generator: Generators,
+        class_labels: Any,
+        latents: Tensor | None,
+        output_type: str | None,
+    ) -> list[Tensor]:
+        """Return (C, H, W) results in [0, 1] or uint8. `call` draws at the model's size."""
+        pairing, ranges = self.pairing, self.encoding.ranges
+        readers: dict[str, Any] = {"image": (self.picture_shape[0], ranges), "mask_image": (1,)}
+        if pairing:
+            readers["condition_image"] = pairing.channels, pairing.ranges or ranges, View(map=pairing.map)
+        read = {name: None if value is None else read_each(value, *readers[name]) for name, value in given.items()}
+        if read["mask_image"]:
+            read["mask_image"] = [mask * 255 if mask.max() == 1 / 255 else mask for mask in read["mask_image"]]
+        labels = as_list(class_labels)
+        count = _batch_size(batch_size, class_labels=labels, latents=latents, **read)
+        inputs = own.pair_up(self, count, *read.values())
+
+        def drawing(**fixed: Any) -> Callable[..., Tensor]:
+            return lambda **arguments: call(**fixed, **arguments)[0].cpu()
+
+        if given["image"] is not None or not pairing or pairing.factor == 1:
+            draw = drawing(generator=generator, class_labels=class_labels, latents=latents)
+            return own.through_windows(self, inputs, draw, 1 - (call.keywords["strength"] or 0))
+        if latents is not None:
+            raise InputError(f"latents fit only a condition of the model's own size; or pass {flag('own_size', False)}")
+        self.noise_source(generator, count)  # to check their number
+        generators = generator if isinstance(generator, list) else [generator] * count
+        dtype = torch.uint8 if output_type == "pil" and not self.encoding.has_bands else torch.float32
+        return [
+            own.through_tiles(self, each.condition, drawing(generator=source, class_labels=label), source, dtype)
+            for each, source, label in zip(inputs, generators, cycle(labels))
+        ]
+
+    def _output_each(self, results: list[Tensor], kind: str | None, as_dict: bool) -> ImagePipelineOutput | tuple[Any]:
+        """Return results that may differ in size: as one array if they do not, and otherwise as a list."""
+        images: Any = []
+        for x in results:
+            if x.dtype == torch.uint8:
+                images.append(Image.fromarray(x.permute(1, 2, 0).squeeze(2).numpy()))
+            else:
+                images.append(self._output(x[None].double() * 2 - 1, kind, False)[0][0])
+        if kind != "pil" and len({x.shape for x in results}) == 1:
+            images = torch.stack(images) if kind == "pt" else np.stack(images)
+        return ImagePipelineOutput(images=images) if as_dict else (images,)
 
     def _sampler_name(self, asked: str | None, steps: int, has_image: bool) -> str | None:
         """Choose the sampler. None stands for the scheduler as it is: a student's, or another that the user set."""
@@ -215,7 +304,7 @@ class DDPMPipeline(BasePipeline):
         timesteps = self.timesteps_from(start, math.ceil(strength * steps))
         if name == "ddpm":
             return samplers.ancestral(diffusion, timesteps, noise)
-        if name == "ddim":
+        if name == "ddim" or (self.default_steps and not inpaints):  # an upscaler's few steps stop short of any noise
             return samplers.ddim(diffusion, timesteps)
         if inpaints:  # RePaint's jumps would spoil a solver's history, and β is far too noisy over long strides
             return samplers.ancestral(diffusion.with_small_variance(), timesteps, noise)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..config.options import SAMPLERS, SamplingOptions
 from ..config.sampling import SampleConfig
 from ..data.pairs import condition_files
-from ..images import grid, to_unit
+from ..images import grid, sizes_of, to_unit
 from ..models.classes import ClassIndex, every_class, find_classes, label_rows
 from ..runs.pictures import PictureFolder, numbered_stems
 from ..runtime.names import same_spelling
@@ -29,6 +29,7 @@ DEFAULT_COUNT = 16  # a grid of 4 by 4
 CPU_BATCH_PIXELS = 2**16
 DEVICE_BATCH_PIXELS = 2**18
 MAX_BATCH = 256
+RESULT_PIXELS = 2**24
 
 
 def default_batch_size(pipeline: DDPMPipeline) -> int:
@@ -54,7 +55,7 @@ class Series:
     @property
     def steps(self) -> int:
         total = self.pipeline.num_train_timesteps
-        default = min(total, SAMPLERS[self.options.sampler] or total)
+        default = min(total, self.pipeline.default_steps or SAMPLERS[self.options.sampler] or total)
         return self.pipeline.step_count(self.options.num_inference_steps or default)
 
     @property
@@ -104,7 +105,7 @@ class Series:
             guidance_scale=options.guidance_scale,
             autoguidance_scale=options.autoguidance_scale,
             condition_image=to_unit(conditions) if isinstance(conditions, Tensor) else conditions,
-            **self.arguments,
+            **dict[str, Any](own_size=False) | self.arguments,
         )[0]
 
 
@@ -137,18 +138,25 @@ def sample(model: str | os.PathLike | DDPMPipeline, config: SampleConfig | None 
         stems = _named_after(list(conditions), count) if conditions else numbered_stems(count)
         folder.protect([config.image, config.mask_image, *conditions.values()])
         folder.check_room(stems, config.overwrite_output_dir, labelled=bool(config.class_labels))
-        editing = {name: getattr(config, name) for name in ("image", "strength", "mask_image", "resamples")}
+        editing = {name: getattr(config, name) for name in ("image", "strength", "mask_image", "resamples", "own_size")}
+        if config.own_size and (conditions or config.image) and not config.batch_size:
+            config = replace(config, batch_size=_batch_at_own_size(pipeline, [config.image, *conditions.values()]))
         series = Series(pipeline, config, labels, list(conditions.values()), editing)
         encoding = pipeline.encoding
 
         def make_grid(first: list[Any]) -> Image.Image:
-            shown = [encoding.to_picture(values) for values in first] if encoding.is_deep else first
-            return grid(shown, len(labels) if len(labels) > 1 else None)
+            return grid(first, len(labels) if len(labels) > 1 else None)
 
         batches = _with_progress(series, count, "data" if encoding.is_deep else "pil")
         names = [pipeline.class_names[label] for label in labels]
-        grid_file = folder.write_all(stems, batches, make_grid, names, encoding.has_bands)
+        grid_file = folder.write_all(stems, batches, make_grid, names, encoding)
     return SampleResult(count, folder.root, grid_file, config.sampler, series.steps)
+
+
+def _batch_at_own_size(pipeline: DDPMPipeline, inputs: list[Any]) -> int:
+    """Return how many results to hold at once."""
+    largest = max(map(math.prod, sizes_of(inputs))) * (pipeline.pairing.factor if pipeline.pairing else 1) ** 2
+    return max(1, min(default_batch_size(pipeline), RESULT_PIXELS // largest))
 
 
 def _named_after(stems: list[str], count: int) -> list[str]:

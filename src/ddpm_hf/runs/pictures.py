@@ -9,13 +9,15 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..config.options import GRID_PICTURES
 from ..errors import InputError, flag
 from ..runtime.exits import Extras
 from .names import BOOKKEEPING, GRID, METADATA, PREVIEWS, RUN_MARKER, SAMPLES, SET_ASIDE_PREFIX
 from .output_folder import FileList, OutputFolder
+
+GRID_CELL = (512, 512)  # larger pictures are shrunk to fit
 
 
 def numbered_stems(count: int) -> list[str]:
@@ -52,20 +54,22 @@ class PictureFolder(OutputFolder):
         batches: Iterable[Sequence[Any]],
         make_grid: Callable[[list[Any]], Image.Image],
         labels: Sequence[str] = (),
-        has_bands: bool = False,
+        encoding: Any = None,
     ) -> Path | None:
         """Write the pictures and their grid, and return the grid's path if it could be written.
 
-        They are PIL images, or (H, W, C) arrays of deep values, and `labels` are taken in turn. They land batch by
-        batch, or all at the end if they replace earlier ones.
+        They are PIL images, or (H, W, C) arrays in a model's `Encoding`, and `labels` are taken in turn. They land
+        batch by batch, or all at the end if they replace earlier ones.
         """
         earlier = [name for name in self.listed() if self.exists(name)]
         names, first = list[str](), list[Any]()
         with self.staging() as staging:
             for batch in batches:
                 for picture in batch:
-                    names.append(_save(picture, staging, stems[len(names)], has_bands))
-                first += list(batch[: GRID_PICTURES - len(first)])
+                    names.append(_save(picture, staging, stems[len(names)], bool(encoding and encoding.has_bands)))
+                    if len(first) < GRID_PICTURES:
+                        shown = picture if isinstance(picture, Image.Image) else encoding.to_picture(picture)
+                        first.append(ImageOps.contain(shown, GRID_CELL) if max(shown.size) > max(GRID_CELL) else shown)
                 if not earlier:
                     self.commit(staging, durable=False)
             if labels:

@@ -55,17 +55,13 @@ def _start(name: str | torch.device) -> torch.device:
     return device
 
 
-def cpu_has(feature: str) -> bool:
-    """`feature` is `avx512_bf16` or `amx_tile`. PyTorch has no public way to ask, and without one we assume not."""
-    return getattr(torch.cpu, f"_is_{feature}_supported", lambda: False)()
-
-
 def bf16_or_fp32(device: torch.device) -> torch.dtype:
     """bf16 where the hardware has it, since emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        is_native = device.type == "cpu" and cpu_has("avx512_bf16")
+        # PyTorch has no public way to ask, and without one we assume not.
+        is_native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
     return torch.bfloat16 if is_native else torch.float32
 
 

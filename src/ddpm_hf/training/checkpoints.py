@@ -1,12 +1,13 @@
 """Writing checkpoints in the background. Each is also a model folder that stock diffusers opens."""
 
 import copy
+import filecmp
 import math
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,8 @@ from ..errors import UnsavedError, first_line, flag
 from ..hub.export import export
 from ..hub.upload import Repository
 from ..pipeline.pipeline import DDPMPipeline
-from ..runs.names import MODEL_FILES, OPTIONAL_MODEL_FILES, STATE_TENSORS
+from ..runs.checkpoints import checkpoints
+from ..runs.names import AUTOENCODER_FILES, MODEL_FILES, OPTIONAL_MODEL_FILES, STATE_TENSORS
 from ..runs.run_folder import RunFolder
 from ..runtime.storage import follow_umask
 from .callbacks import CALLBACK_PREFIX, TrainState
@@ -49,14 +51,9 @@ def _on_host(parameter: Tensor) -> Tensor:
 
 
 def checkpoint_megabytes(state: TrainState, further_networks: tuple[int, int]) -> int:
-    """Return the size of a checkpoint, once the run has its guide."""
-    weights, autoencoder = (
-        sum(parameter.nbytes for parameter in network.parameters()) / 1e6 if network else 0
-        for network in (state.pipeline.unet, state.pipeline.vqvae)
-    )
-    in_model, in_state = further_networks
-    model = weights * (1 + in_model) + autoencoder
-    return math.ceil(model + weights * (in_state + (2 if state.settings.optimizer == "muon" else 3)))
+    """Return the size of a checkpoint, once the run has its guide, without the autoencoder that all share."""
+    weights = sum(parameter.nbytes for parameter in state.pipeline.unet.parameters()) / 1e6
+    return math.ceil(weights * (sum(further_networks) + (3 if state.settings.optimizer == "muon" else 4)))
 
 
 @contextmanager
@@ -127,6 +124,7 @@ class CheckpointWriter:
         with _writing(checkpoint), self.folder.new_checkpoint(state) as staging:
             _save_finite(*contents.pop(), staging, state["step"])
             handed_over.set()
+            _share_autoencoder(staging, checkpoints(self.folder.root).values())
         # A run folder is one model, to `from_pretrained` too.
         self.export(top.save_pretrained if top else partial(_copy_model, checkpoint))
         with _writing(checkpoint):
@@ -144,6 +142,17 @@ def _save_finite(pipeline: DDPMPipeline, tensors: dict[str, Tensor], folder: Pat
     pipeline.save_pretrained(folder)
     save_file(tensors, folder / STATE_TENSORS)
     follow_umask(folder / STATE_TENSORS)
+
+
+def _share_autoencoder(checkpoint: Path, others: Iterable[Path]) -> None:
+    """Make a latent checkpoint's largest file a hard link to another's. The model at the top keeps its own copy."""
+    own = checkpoint / AUTOENCODER_FILES[-1]
+    for other in (folder / AUTOENCODER_FILES[-1] for folder in others if own.exists()):
+        with suppress(OSError):  # not every file system has hard links
+            if filecmp.cmp(own, other, shallow=False):
+                own.with_suffix(".link").hardlink_to(other)
+                own.with_suffix(".link").replace(own)
+                return
 
 
 def _copy_model(checkpoint: Path, target: Path) -> None:

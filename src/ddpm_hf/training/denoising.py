@@ -116,7 +116,7 @@ class DenoisingTask(Task):
         self.export_every = config.save_model_epochs and config.save_model_epochs * len(data.indices)
         self.kinds = pipeline.conditioning
         self.objective = Objective(pipeline.diffusion, config.loss)
-        self.stream = PictureStream(data, config.seed, config.random_flip, self.device)
+        self.stream = PictureStream(data, config.seed, config.random_flip, self.device, config.degraded_share)
         # A guide is published, so a source that may repeat its own pictures cannot be one.
         starts_fine_tuning = config.network == "pretrained" and not run.resumed
         from_source = starts_fine_tuning and not pipeline.pairing and not uncleared_sources(pipeline)
@@ -153,12 +153,18 @@ class DenoisingTask(Task):
         if self.data.latents:
             self.data.latents.grow(views_in_use(config, images_seen, len(self.data.indices)))
         x0, given = self.stream.batch(images_seen + slot * size, size)
+        pairing = self.pipeline.pairing
         if config.augment and not self.data.latents:
             generator = addressed_generator(Purpose.AUGMENTATION, config.seed, step, slot)
             parameters = augmentation.draw_parameters(size, augmentation.chance_after(epochs), generator)
             x0 = augmentation.augment(x0, parameters)
-            image = None if given.image is None else augmentation.augment(given.image, parameters)
+            image = (
+                None if given.image is None else augmentation.augment(resized(given.image, x0.shape[2:]), parameters)
+            )
             given = given._replace(image=image, augmentation=send(parameters, self.device))
+        if pairing:
+            x0, image = pairing.prepare(x0, given.image)
+            given = given._replace(image=image)
         if config.augment and config.has_default_dropout:
             self.network.set_dropout(max(self.pipeline.unet.config.dropout, augmentation.dropout_after(epochs)))
         examples = Examples(x0, t, torch.randn_like(x0), for_training(self.kinds, x0, given, is_dropped))
@@ -221,7 +227,7 @@ class DenoisingTask(Task):
 
     def preview(self) -> Image.Image:
         count = self.config.eval_batch_size
-        steps = self.config.ddpm_num_inference_steps or PREVIEW_STEPS
+        steps = self.config.ddpm_num_inference_steps or self.pipeline.default_steps or PREVIEW_STEPS
         began = time.perf_counter()
         if pairing := self.pipeline.pairing:
             image = preview_pairs(self.pipeline, pairing, self.data, count, steps)
@@ -244,7 +250,10 @@ class DenoisingTask(Task):
             tuning.evaluations_to_tune(tuning.DEFAULT_STEP_COUNTS, tuning.DEFAULT_PICTURES)
             * self._seconds_per_evaluation
         )
-        if not (self.config.tune or (self.config.tune is None and cost < TUNING_SHARE * seconds)):
+        if (
+            not (self.config.tune or (self.config.tune is None and cost < TUNING_SHARE * seconds))
+            or self.pipeline.default_steps
+        ):
             return False
         logger.info("Fitting the fast sampler")
         pairing, indices = self.pipeline.pairing, self.data.indices[: tuning.DEFAULT_PICTURES]
@@ -292,6 +301,8 @@ def held_out_loss(pipeline: DDPMPipeline, data: TrainingSet) -> float:
         x0 = data.held_out_samples(chosen).to(device)
         noise = torch.stack([torch.randn(x0.shape[1:], generator=generator) for _ in chosen]).to(device)
         image = data.held_out_conditions.batch(chosen) if data.held_out_conditions else None
+        if pipeline.pairing:
+            x0, image = pipeline.pairing.prepare(x0, image)
         given = Conditioning(labels=torch.from_numpy(data.held_out.labels[chosen]), image=image)
         output = network(diffusion.q_sample(x0, t, noise), t, for_training(pipeline.conditioning, x0, given))
         errors.append(output_error(diffusion, output, x0, noise, t).cpu() * error_ratio(diffusion, t, "epsilon"))

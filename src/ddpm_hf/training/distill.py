@@ -16,6 +16,7 @@ from ..data.sources import open_source
 from ..errors import InputError, flag
 from ..hub.export import Origin
 from ..images import to_unit
+from ..images.reading import View
 from ..models.classes import ClassIndex
 from ..models.execution import fingerprint
 from ..models.info import StudentInfo, Training, update_info
@@ -83,7 +84,8 @@ def _read_conditions(config: DistillConfig, teacher: DDPMPipeline) -> Pictures |
         return None
     data = DataConfig(dataset_name=config.condition_image, cache_dir=config.cache_dir)
     channels, *size = pairing.shape(teacher.picture_shape[1:])
-    return prepare(open_source(data), data, (size[0], size[1]), channels, pairing.ranges)
+    source = replace(open_source(data), view=View(window=pairing.window and max(size), map=pairing.map))
+    return prepare(source, data, (size[0], size[1]), channels, pairing.ranges)
 
 
 def _check_lesson(run: Run[DistillConfig], teacher: DDPMPipeline, conditions: Pictures | None) -> dict[str, Any]:

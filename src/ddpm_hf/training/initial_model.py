@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..config.training import TrainConfig
+from ..data.rows import evenly_spaced
 from ..data.training_set import TrainingSet
 from ..diffusion.schedules import MAX_BETA
 from ..errors import InputError, first_line, flag
@@ -19,14 +20,14 @@ from ..models.autoencoder import reduction
 from ..models.classes import class_names, spare_row, with_classes, without_classes
 from ..models.execution.support import is_plain
 from ..models.info import KEY, ModelInfo, update_info
-from ..models.pairing import GIVEN, Pairing, with_pairing
+from ..models.pairing import GIVEN, Pairing, resized, with_pairing
 from ..pipeline.loading import load_pipeline
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.names import STATE_TENSORS
 from ..runtime.seeds import Purpose, addressed_seed
 from ..scheduler import DDPMScheduler
 from ..unet import MIN_LEVELS, as_pair, check_size, create_unet, initialise
-from .latents import find_autoencoder
+from .latents import SPREAD, find_autoencoder
 from .recipes import default_network, default_process
 
 
@@ -145,6 +146,8 @@ def read_unet_config(config: TrainConfig) -> dict[str, Any]:
     return found
 
 
+SURVEYED_CROPS = 256
+MAX_GAIN = 20
 PAPER_STEPS = 1000
 PAPER_BETAS = (1e-4, 0.02)
 SCHEDULER_FLAGS = {
@@ -166,14 +169,17 @@ def new_model(
     overrides["sample_size"] = height if height == width else (height, width)
     if start.pipeline:
         network = "pretrained"
-        scheduler = _inherited_scheduler(config, start.pipeline.ddpm_scheduler)
+        scheduler = _inherited_scheduler(config, start.pipeline)
         unet = UNet2DModel.from_config(start.pipeline.unet.config, **overrides)
         unet.load_state_dict(start.pipeline.unet.state_dict())
         update_info(unet, published=None)
     else:
-        preset = config.model or default_network(config.recipe, height * width, len(data.indices), device, is_latent)
+        is_upscaler = data.source.view.window is not None
+        pictures = 0 if is_upscaler else len(data.indices)  # it runs on millions of pixels, so it should be small
+        preset = config.model or default_network(config.recipe, height * width, pictures, device, is_latent)
         network = "custom" if start.unet_config else preset
-        scheduler = _new_scheduler(config, network, clips=not is_latent)
+        scheduler = _new_scheduler(config, network, is_latent, is_upscaler)
+        overrides |= {"add_attention": False} if is_upscaler and not start.unet_config else {}
         overrides |= {"in_channels": channels, "out_channels": channels * (1 + scheduler.diffusion.learns_variance)}
         unet = _custom_unet(start, overrides, len(scheduler)) if start.unet_config else create_unet(preset, **overrides)
     if config.class_conditional:
@@ -212,45 +218,62 @@ def _custom_unet(start: StartingPoint, overrides: dict[str, Any], timesteps: int
 
 def _with_pairing(pipeline: DDPMPipeline, config: TrainConfig, data: TrainingSet) -> DDPMPipeline:
     """Give a new run's model the condition that the config asks for."""
-    kind, can_be_dropped = config.pairing_kind, bool(config.label_dropout)
-    if kind is None:
+    pairing, pictures = data.source.pairing, data.pictures
+    if pairing is None:
         return pipeline
-    if pipeline.pairing:
-        pairing = replace(pipeline.pairing, can_be_dropped=can_be_dropped)
-    elif data.conditions:
-        pairing = Pairing(kind, data.conditions.channels, can_be_dropped, data.conditions.ranges)
-    elif kind == "grey" and (data.pictures.channels == 1 or data.pictures.has_bands):
+    if pairing.kind == "grey" and (pictures.channels == 1 or pictures.has_bands):
         raise InputError(f"{flag('condition_from', 'grey')} needs colour pictures, but these are grey or have bands")
-    else:
-        pairing = Pairing(kind, 1 if kind == "grey" else data.pictures.channels, can_be_dropped)
-    unet = pipeline.unet if pipeline.pairing else with_pairing(pipeline.unet, pairing)
+    pairing = replace(pairing, can_be_dropped=bool(config.label_dropout))
+    unet = pipeline.unet
+    if not pipeline.pairing:
+        if data.conditions:
+            pairing = replace(pairing, channels=data.conditions.channels, ranges=data.conditions.ranges)
+        else:
+            pairing = replace(pairing, channels=1 if pairing.kind == "grey" else pictures.channels)
+        if pairing.window:
+            pairing = replace(pairing, gain=_gain(pairing, data))
+        unet = with_pairing(unet, pairing)
     update_info(unet, pairing=pairing)
     return pipeline.with_parts(unet=unet)
 
 
-def _inherited_scheduler(config: TrainConfig, base: DDPMScheduler) -> DDPMScheduler:
+def _gain(pairing: Pairing, data: TrainingSet) -> float:
+    """Return what gives the difference from the bicubic enlargement the usual spread of pictures."""
+    if pairing.channels != data.pictures.channels:
+        raise InputError(
+            f"the conditions are {pairing.factor} times smaller, as for enlarging, but have other channels than the "
+            "pictures. Give both sides the same channels, or for a translation the same size"
+        )
+    indices = data.indices[evenly_spaced(len(data.indices), SURVEYED_CROPS)]
+    crops = data.pictures.batch(indices)
+    difference = crops - resized(data.conditions_of(pairing, indices), crops.shape[2:])
+    return float(f"{min(MAX_GAIN, SPREAD / max(float(difference.square().mean().sqrt()), 1e-6)):.3g}")
+
+
+def _inherited_scheduler(config: TrainConfig, model: DDPMPipeline) -> DDPMScheduler:
+    base, spacing = model.ddpm_scheduler, "trailing" if model.pairing and model.pairing.gain else "linspace"
     check_process(config, base, "the pretrained model")
     variance = {"variance_type": config.variance_type} if config.variance_type else {}
-    scheduler = DDPMScheduler.from_config(base.config, timestep_spacing="linspace", **variance)
+    scheduler = DDPMScheduler.from_config(base.config, timestep_spacing=spacing, **variance)
     scheduler.register_to_config(**{KEY: {}})  # its fitted sampler was for the old weights
     return scheduler
 
 
-def _new_scheduler(config: TrainConfig, network: str, clips: bool) -> DDPMScheduler:
+def _new_scheduler(config: TrainConfig, network: str, is_latent: bool, is_upscaler: bool) -> DDPMScheduler:
     steps, schedule = config.ddpm_num_steps or PAPER_STEPS, config.ddpm_beta_schedule or "linear"
     # Unscaled, a shorter chain would stop well short of noise.
     start, end = (min(MAX_BETA, beta * PAPER_STEPS / steps) for beta in PAPER_BETAS)
     prediction_type, variance_type = default_process(config, network)
-    # `linspace` is the one spacing that stock diffusers gets right at every step count.
+    # `linspace` is the one spacing that stock diffusers gets right at every step count. `trailing` works at one step.
     return DDPMScheduler(
         steps,
         start,
         end,
         schedule,
         variance_type=variance_type,
-        clip_sample=clips,
+        clip_sample=not (is_latent or is_upscaler),
         prediction_type=prediction_type,
-        timestep_spacing="linspace",
+        timestep_spacing="trailing" if is_upscaler else "linspace",
     )
 
 

@@ -60,6 +60,7 @@ class Situation:
     processes: int
     device: torch.device
     is_latent: bool = False
+    is_upscaler: bool = False
 
 
 def _paper(config: TrainConfig, situation: Situation) -> Recipe:
@@ -97,12 +98,12 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         "adam_beta2": FAST_BETA2,
         "ema_max_decay": 0.9999,
         "train_batch_size": batch,
-        "random_flip": False,
-        "augment": not config.allow_copies,
-        "autoguidance": not (situation.fine_tunes and config.pairing_kind),
+        "random_flip": situation.is_upscaler,
+        "augment": not (config.allow_copies or situation.is_upscaler),  # its crops hardly repeat
+        "autoguidance": not (situation.is_upscaler or (situation.fine_tunes and config.pairing_kind)),
         "clusters": situation.is_latent,
         "loss": fastest_loss(situation.prediction_type, situation.learns_variance),
-        "max_train_steps": min(steps, steps_for_the_data),
+        "max_train_steps": steps if situation.is_upscaler else min(steps, steps_for_the_data),
         "ema_exponent": FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
     }
 

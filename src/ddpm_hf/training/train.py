@@ -87,15 +87,17 @@ def load_data(run: Run[TrainConfig], start: StartingPoint, dataset: Any) -> Trai
     config = run.config
     is_fixed = start.pipeline or start.weights or start.autoencoder is not None
     known = start.channels if start.pipeline or start.weights else None
-    source = open_source(config, need_labels=config.class_conditional, given=given_data(dataset), channels=known)
+    source = open_source(
+        config, need_labels=config.class_conditional, given=given_data(dataset), channels=known, pairing=start.pairing
+    )
     side = DEFAULT_SIDE if start.autoencoder is None else latents.DEFAULT_SIDE
     size = config.size or start.size or choose_size(source, config, start.multiple, side)
-    check_size(size, start.multiple)
+    check_size(size, math.lcm(start.multiple, source.pairing.factor if source.pairing else 1))
     if is_fixed and config.channels not in (None, start.channels):
         raise InputError(f"{flag('channels')} is {config.channels}, but the model has {start.channels}")
     ranges = start.pipeline.encoding.ranges if start.pipeline and run.resumed else None
     data = load_training_set(source, config, size, config.channels or start.channels, config.recipe != "paper", ranges)
-    data = with_conditions(data, config, start.pairing)
+    data = with_conditions(data, config)
     for line in describe(source, data.pictures):
         logger.info("%s", line)
     return data
@@ -153,6 +155,7 @@ def _apply_recipe(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingS
         processes=config.processes,
         device=run.processes.device,
         is_latent=pipeline.is_latent,
+        is_upscaler=bool(pipeline.pairing and pipeline.pairing.gain),
     )
     recipe = default_recipe(config, situation) | {"has_default_dropout": config.dropout is None}
     if config.num_epochs and not config.max_train_steps:

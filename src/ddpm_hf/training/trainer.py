@@ -147,7 +147,10 @@ class Trainer:
         free = shutil.disk_usage(self.folder.root).free
         size = checkpoint_megabytes(self.state, self.task.further_networks)
         kept = self._checkpoint_limit or "all"
-        logger.info(f"Disk: a checkpoint takes up to {size:,} MB, and {kept} are kept; {free // 10**6:,} MB are free")
+        shared = "beside two copies of the autoencoder in all, " * self.task.pipeline.is_latent
+        logger.info(
+            f"Disk: a checkpoint takes up to {size:,} MB, {shared}and {kept} are kept. Free: {free // 10**6:,} MB"
+        )
         self.callbacks.emit("on_train_begin", self.state)
         self._log(self.task.after_step(self.state))  # a signal or an error may have cut this step's turn off
         if self.state.step == 0:

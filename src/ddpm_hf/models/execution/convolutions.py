@@ -1,10 +1,9 @@
 """Convolutions on channels-last tensors, each the exact equal of a stock layer, and the choice among them."""
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Protocol
 
 import torch
@@ -12,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import first_line
-from ...runtime.devices import bf16_or_fp32, cpu_has
+from ...runtime.devices import bf16_or_fp32
+from .winograd import Winograd, transform_kernel
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class Mode:
     """How a rewritten network is to run."""
 
     dtype: torch.dtype
-    size: tuple[int, int, int] | None = None  # batch, height and width, if weights are packed for that size
+    size: tuple[int, ...] | None = None  # batch, height and width, if weights are packed for that size
     training: bool = False
     fused: bool = False  # on our Triton kernels
 
@@ -35,7 +35,7 @@ class Mode:
         return kernel.to(self.dtype, memory_format=torch.channels_last), None if bias is None else bias.to(self.dtype)
 
     def halved(self, times: int) -> "Mode":
-        return replace(self, size=self.size and (self.size[0], self.size[1] >> times, self.size[2] >> times))
+        return replace(self, size=self.size and (self.size[0], *(int(side / 2**times) for side in self.size[1:])))
 
 
 ZERO = (0, 0)
@@ -45,7 +45,7 @@ onednn = torch.ops.mkldnn
 
 
 def _input_shape(mode: Mode, channels: int) -> list[int] | None:
-    return mode.size and [mode.size[0], channels, *mode.size[1:]]
+    return [mode.size[0], channels, *mode.size[1:]] if mode.size else None
 
 
 class PackedConv:
@@ -74,40 +74,6 @@ def packed_upsampling(taps: Tensor, bias: Tensor | None, mode: Mode) -> Callable
     return lambda x: onednn._convolution_transpose_pointwise(x, packed, bias, *geometry, "none", [], "")
 
 
-class RowWinograd:
-    """A 3x3 convolution by F(2, 3) down the rows (Lavin and Gray 2016): 2/3 of the multiplications."""
-
-    def __init__(self, module: nn.Conv2d, mode: Mode) -> None:
-        top, middle, bottom = module.weight.float().split(1, dim=2)
-        rows = (top, (top + middle + bottom) / 2, (top - middle + bottom) / 2, bottom)
-        biases = (None, module.bias, None, None)  # the second product enters both output rows
-        half = replace(mode, size=mode.size and (mode.size[0], mode.size[1] // 2, mode.size[2]))
-        self.above, self.of_sum, self.of_difference, self.below = (
-            PackedConv(row, bias, half, ONE, (0, 1)) for row, bias in zip(rows, biases)
-        )
-
-    def __call__(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
-        even, odd = x[:, :, 0::2], x[:, :, 1::2]
-        rows = torch.empty_like(even, memory_format=torch.channels_last)
-        difference = self.of_difference(torch.sub(odd, even, out=rows))
-        for_even = self.of_sum(torch.add(even, odd, out=rows), difference)
-        for_odd = torch.sub(for_even, difference, alpha=2, out=difference)
-        torch.neg(odd[:, :, :1], out=rows[:, :, :1])
-        torch.sub(odd[:, :, :-1], odd[:, :, 1:], out=rows[:, :, 1:])
-        for_even = self.above(rows, for_even)
-        torch.sub(even[:, :, 1:], even[:, :, :-1], out=rows[:, :, :-1])
-        torch.neg(even[:, :, -1:], out=rows[:, :, -1:])
-        for_odd = self.below(rows, for_odd)
-
-        y = torch.empty((*for_odd.shape[:2], *x.shape[2:]), dtype=x.dtype, memory_format=torch.channels_last)
-        for first, half in enumerate((for_even, for_odd)):
-            if plus is None:
-                y[:, :, first::2] = half
-            else:
-                torch.add(half, plus[:, :, first::2], out=y[:, :, first::2])
-        return y
-
-
 def try_packing() -> None:
     """Raises if this PyTorch lacks one of the operators above, or calls it differently."""
     mode = Mode(torch.float32, size=(1, 2, 2))
@@ -117,9 +83,11 @@ def try_packing() -> None:
     packed_upsampling(x.new_zeros(2, 2, 4, 4), None, mode)(x)
 
 
-# Winograd's mixing passes cost more than they save below these multiply-adds in a call, or these channels.
-WINOGRAD_MIN_WORK = 5e8
-WINOGRAD_MIN_CHANNELS = 128
+# Below these, Winograd's transforms cost more than it saves: the harmonic mean of a layer's channels, and the 4x4
+# tiles of a call. Training transforms each kernel and its gradient at every step, so it needs more tiles.
+WINOGRAD_MIN_CHANNELS = 96
+WINOGRAD_MIN_TILES = 32
+WINOGRAD_MIN_TRAINING_TILES = 64
 
 
 class Layer(Protocol):
@@ -135,6 +103,29 @@ class Conv:
     def __call__(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
         y = F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
         return y if plus is None else y.add_(plus)
+
+
+class WideConv:
+    """A wide 3x3 convolution, by Winograd's method for an input that is large enough. Each form is built on use."""
+
+    def __init__(self, module: nn.Conv2d, mode: Mode) -> None:
+        self.module, self.mode = module, mode
+
+    @cached_property
+    def kernel(self) -> Tensor:
+        return transform_kernel(self.module.weight)
+
+    @cached_property
+    def direct(self) -> Layer:
+        return _direct(self.module, self.mode)
+
+    def __call__(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
+        count, _, height, width = x.shape
+        least = WINOGRAD_MIN_TRAINING_TILES if self.mode.training else WINOGRAD_MIN_TILES
+        if height % 4 or width % 4 or count * height * width < 16 * least:
+            return self.direct(x, plus)
+        y = Winograd.apply(x.permute(0, 2, 3, 1), self.kernel, self.module.bias).permute(0, 3, 1, 2)
+        return y if plus is None else y + plus if y.requires_grad else y.add_(plus)
 
 
 class FusedConv:
@@ -160,8 +151,10 @@ def convolution(module: nn.Conv2d, mode: Mode) -> Layer:
     """Return the cheapest form of `module`."""
     if mode.fused:
         return FusedConv.of(module, module.bias, mode)
-    if _suits_winograd(module, mode):
-        return RowWinograd(module, mode)
+    return WideConv(module, mode) if _suits_winograd(module, mode) else _direct(module, mode)
+
+
+def _direct(module: nn.Conv2d, mode: Mode) -> Layer:
     if mode.packed:
         return PackedConv(module.weight, module.bias, mode, module.stride, module.padding)
     return Conv(module, mode)
@@ -184,13 +177,13 @@ def upsampling_convolution(module: nn.Conv2d, mode: Mode) -> Callable[[Tensor], 
 
 
 def _suits_winograd(module: nn.Conv2d, mode: Mode) -> bool:
+    """Tell whether a layer can gain. In half precision the transforms would round too much."""
     return (
-        mode.size is not None
-        and (module.kernel_size, module.stride) == ((3, 3), (1, 1))
-        and not has_matrix_units(mode.dtype)
-        and mode.size[1] % 2 == mode.size[2] % 2 == 0
-        and math.prod(mode.size) * module.weight.numel() >= WINOGRAD_MIN_WORK
+        mode.dtype == torch.float32
+        and module.weight.is_cpu
+        and (module.kernel_size, module.stride, module.padding) == ((3, 3), ONE, ONE)
         and 2 / (1 / module.in_channels + 1 / module.out_channels) >= WINOGRAD_MIN_CHANNELS
+        and not torch.compiler.is_compiling()
     )
 
 
@@ -214,8 +207,3 @@ def _can_pack() -> bool:
         logger.info("This PyTorch cannot pack weights (%s), so sampling is slower", first_line(error))
         return False
     return True
-
-
-def has_matrix_units(dtype: torch.dtype) -> bool:
-    """Tell whether this is Intel's AMX, which multiplies bf16 several times faster than it can add it."""
-    return dtype == torch.bfloat16 and cpu_has("amx_tile")

@@ -1,4 +1,7 @@
-"""`UNet2DModel.forward`, rearranged. Building it derives weights from the parameters, differentiably."""
+"""The forward passes of `UNet2DModel` and `AutoencoderKL`, rearranged.
+
+Building one derives weights from the parameters, differentiably.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -68,7 +71,8 @@ class Stage:
 
     def __init__(self, resnet: ResnetBlock2D, attention: Attention | None, mode: Mode) -> None:
         self.norm1, self.norm2 = Norm(resnet.norm1, mode), Norm(resnet.norm2, mode)
-        self.time_weight, self.time_bias = resnet.time_emb_proj.weight, resnet.time_emb_proj.bias
+        if resnet.time_emb_proj is not None:  # an autoencoder's has none
+            self.time_weight, self.time_bias = resnet.time_emb_proj.weight, resnet.time_emb_proj.bias
         first, second, shortcut = resnet.conv1, resnet.conv2, resnet.conv_shortcut
         self.conv1: Layer
         self.conv2: Layer
@@ -86,7 +90,7 @@ class Stage:
         self.attention = None if attention is None else SelfAttention(attention, mode)
         self.dropout = resnet.dropout.p if mode.training and resnet.dropout.training else 0.0
 
-    def __call__(self, shift: Tensor, x: Tensor, skip: Tensor | None = None) -> Tensor:
+    def __call__(self, shift: Tensor | None, x: Tensor, skip: Tensor | None = None) -> Tensor:
         if skip is not None:
             x = torch.cat([x, skip], dim=1)
         h = self.norm2(self.conv1(self.norm1(x)), shift)
@@ -173,3 +177,17 @@ class RewrittenUNet:
             if upsample is not None:
                 h = upsample(h)
         return self.conv_out(self.norm_out(h).to(self.end_dtype)).float().contiguous()
+
+
+def rewrite_coder(coder: Any, mode: Mode) -> list[Callable[[Tensor], Tensor]]:
+    """Return the layers of an `AutoencoderKL`'s encoder or decoder, in order. `mode` has the size of their input."""
+    layers: list[Callable[[Tensor], Tensor]] = [convolution(coder.conv_in, mode)]
+    for block in [*getattr(coder, "down_blocks", []), coder.mid_block, *getattr(coder, "up_blocks", [])]:
+        layers += [partial(stage, None) for stage in _stages(block, mode)]
+        if getattr(block, "downsamplers", None):
+            layers += [partial(F.pad, pad=(0, 1, 0, 1)), convolution(block.downsamplers[0].conv, mode)]
+            mode = mode.halved(1)
+        elif getattr(block, "upsamplers", None):
+            layers.append(upsampling_convolution(block.upsamplers[0].conv, mode))
+            mode = mode.halved(-1)
+    return [*layers, Norm(coder.conv_norm_out, mode), convolution(coder.conv_out, mode)]

@@ -1,0 +1,159 @@
+"""Results at their input's own size, from a model that has one size.
+
+An upscaler works through tiles. Any other model sees a window, which is the whole picture or the surroundings of a
+mask, resized to its own size. Pictures here are (C, H, W) floats in [0, 1], on the host.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import batched, product
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import InputError, flag
+from ..models.pairing import luma
+from ..runtime.progress import progress_bar
+from .base import BasePipeline, Generators
+
+# In pixels of the result. Group norm gives each tile its own statistics, so neighbours fade into one another.
+TILE = 192
+OVERLAP = 16
+PIXELS_AT_ONCE = 2**16
+DEVICE_PIXELS_AT_ONCE = 2**20
+WINDOW_MARGIN = 2  # a mask's window is so many times as wide and high as the mask
+
+Window = tuple[slice, slice]
+
+
+@dataclass(frozen=True)
+class Input:
+    """What one result is made from. A condition is as the model takes it, so an upscaler's is the smaller side."""
+
+    image: Tensor | None
+    mask: Tensor | None
+    condition: Tensor | None
+    size: tuple[int, int]  # of the result
+
+    def window(self, size: tuple[int, int]) -> Window:
+        """Return the part that a model of `size` sees. Around a mask it keeps the model's shape where there is room."""
+        if self.mask is None or not self.mask.any():
+            return slice(0, self.size[0]), slice(0, self.size[1])
+        spans = [self.mask[0].any(1 - axis).nonzero()[[0, -1], 0].tolist() for axis in (0, 1)]
+        zoom = max(1, *(WINDOW_MARGIN * (last + 1 - first) / side for (first, last), side in zip(spans, size)))
+        parts = []
+        for (first, last), side, whole in zip(spans, size, self.size):
+            length = min(whole, math.ceil(zoom * side))
+            start = min(max(0, (first + last + 1 - length) // 2), whole - length)
+            parts.append(slice(start, start + length))
+        return parts[0], parts[1]
+
+
+def resize(x: Tensor, size: Any, mode: str = "bicubic") -> Tensor:
+    return x if x.shape[1:] == tuple(size) else F.interpolate(x[None], size, mode=mode, antialias=mode == "bicubic")[0]
+
+
+def through_windows(pipe: BasePipeline, inputs: list[Input], draw: Callable[..., Tensor], kept: float) -> list[Tensor]:
+    """Return a result for each input. An edit gets the share `kept` of the detail that the model could not see."""
+    size, pairing = pipe.picture_shape[1:], pipe.pairing
+    windows = [each.window(size) for each in inputs]
+    arguments: dict[str, list[Tensor]] = {"image": [], "mask_image": [], "condition_image": []}
+    for each, window in zip(inputs, windows):
+        if each.image is not None:
+            arguments["image"].append(resize(each.image[:, *window], size).clamp(0, 1))
+        if each.mask is not None:
+            arguments["mask_image"].append(F.adaptive_max_pool2d(each.mask[:, *window].float(), size))
+        if pairing and each.condition is not None:
+            mode = "nearest-exact" if pairing.map else "bicubic"
+            seen = resize(each.condition, each.size, mode)[:, *window]
+            arguments["condition_image"].append(resize(seen, pairing.shape(size)[1:], mode).clamp(0, 1))
+    drawn = draw(**{name: torch.stack(values) for name, values in arguments.items() if values})
+    results = []
+    for number, (each, window, small) in enumerate(zip(inputs, windows, drawn)):
+        extent = [part.stop - part.start for part in window]
+        if pairing and pairing.kind == "grey" and each.condition is not None:
+            result = _coloured(each.condition[:, *window], resize(small, extent))
+        elif each.image is not None and kept:
+            result = kept * each.image[:, *window] + resize(small - kept * arguments["image"][number], extent)
+        else:
+            result = resize(small, extent)
+        if each.image is not None and each.mask is not None:
+            whole = each.image.clone()
+            whole[:, *window] = torch.where(each.mask[:, *window], result, whole[:, *window])
+            result = whole
+        results.append(result.clamp_(0, 1))
+    return results
+
+
+def _coloured(grey: Tensor, picture: Tensor) -> Tensor:
+    """Return `grey` with the colours of `picture`, made paler where they would not fit its brightness."""
+    colour = picture[:3] - luma(picture[None])[0]
+    room = (torch.where(colour > 0, 1 - grey, grey) / colour.abs().clamp(min=1e-6)).amin(0).clamp(max=1)
+    return torch.cat([grey + room * colour, picture[3:]])
+
+
+def through_tiles(
+    pipe: BasePipeline, small: Any, draw: Callable[..., Tensor], generator: Generators, dtype: torch.dtype
+) -> Tensor:
+    """Enlarge one picture. The result is in uint8 or float32, and is all that grows with the picture."""
+    pairing, size = pipe.pairing, pipe.picture_shape[1:]
+    assert pairing
+    factor = pairing.factor
+    # In pixels of the input. Only a model of the difference from bicubic works at other sizes than its own.
+    step = math.lcm(factor, 2 ** (len(pipe.unet.config.block_out_channels) - 1)) // factor
+    tile = [TILE // factor // step * step] * 2 if pairing.gain else [side // factor for side in size]
+    least = [-(-side // step) * step for side in small.shape[1:]]
+    padded = least if pairing.gain else [*map(max, least, tile)]
+    tile = [*map(min, tile, padded)]
+    height, width = small.shape[1:]
+    small = F.pad(small[None], (0, padded[1] - width, 0, padded[0] - height), mode="replicate")[0]
+    overlap = min(OVERLAP // factor, min(tile) // 2)
+    starts = [_starts(whole, side, overlap) for whole, side in zip(padded, tile)]
+
+    # Every tile cuts its noise from one pattern that repeats, so that neighbours agree where they overlap.
+    shape = [side * factor for side in tile]
+    noise = pipe.noise_source(generator, 1)(torch.empty(1, pipe.sample_shape[0], *shape, device="meta"))[0]
+    canvas = torch.zeros(pipe.picture_shape[0], padded[0] * factor, padded[1] * factor, dtype=dtype)
+    fade = (torch.arange(max(shape)) + 1).div(overlap * factor + 1).clamp(max=1)
+    budget = PIXELS_AT_ONCE if pipe.execution_device.type == "cpu" else DEVICE_PIXELS_AT_ONCE
+    corners = list(batched(product(*starts), max(1, budget // math.prod(shape))))
+    for batch in progress_bar("Enlarging", len(corners), iterable=corners):
+        conditions = torch.stack([small[:, top : top + tile[0], left : left + tile[1]] for top, left in batch])
+        latents = torch.stack([noise.roll((-top * factor, -left * factor), (1, 2)) for top, left in batch])
+        for (top, left), part in zip(batch, draw(condition_image=conditions, latents=latents)):
+            place = canvas[:, top * factor : top * factor + shape[0], left * factor : left * factor + shape[1]]
+            share = (fade[: shape[0], None] if top else 1) * (fade[: shape[1]] if left else torch.ones(()))
+            mixed = torch.lerp(place.float(), part * 255 if dtype == torch.uint8 else part, share)
+            place.copy_(mixed.round() if dtype == torch.uint8 else mixed)
+    return canvas[:, : height * factor, : width * factor]
+
+
+def _starts(whole: int, tile: int, overlap: int) -> list[int]:
+    """Spread tiles evenly along a side, each sharing at least `overlap` with the next."""
+    count = 1 + math.ceil((whole - tile) / (tile - overlap))
+    return np.linspace(0, whole - tile, count).round().astype(int).tolist()
+
+
+def pair_up(pipe: BasePipeline, count: int, *given: list[Tensor] | None) -> list[Input]:
+    """Join images, masks and conditions, of which there are none, one or `count`, and check that their sizes agree."""
+    inputs = []
+    for number in range(count):
+        image, mask, condition = (values[number % len(values)] if values else None for values in given)
+        factor = pipe.pairing.factor if pipe.pairing else 1
+        lead: Any = condition if image is None else image
+        height, width = (side * (factor if image is None else 1) for side in lead.shape[1:])
+        for name, other in (("mask_image", mask), ("condition_image", condition)):
+            if other is not None and abs(other.shape[1] * width - other.shape[2] * height) >= max(height, width):
+                raise InputError(
+                    f"{flag(name)} is {other.shape[1]}x{other.shape[2]} (height x width), but must have the shape of "
+                    f"the image, {height}x{width}"
+                )
+        mask = None if mask is None else resize(mask.mean(0, keepdim=True), (height, width), "nearest-exact") >= 0.5
+        if condition is not None and factor == 1:
+            condition = resize(condition, (height, width))
+        inputs.append(Input(image, mask, condition, (height, width)))
+    return inputs
