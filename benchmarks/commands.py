@@ -38,6 +38,23 @@ def commands(data, folder):
         "`evaluate`": ["evaluate", model, data, cache],
         "`distill`, 10 steps": ["distill", model, "--output_dir", student, "--max_train_steps=10"],
         "`sample`, 64 from the student": ["sample", student, "--num_images=64", "--output_dir", folder / "quick"],
+        "`tune`, for 10 steps on 16 pictures": [
+            "tune",
+            model,
+            "--step_counts=10",
+            "--num_images=16",
+            "--output_dir",
+            folder / "tuned",
+        ],
+        "`figure loss`": ["figure", "loss", model, "--output", folder / "loss.png"],
+        "`figure progressive`, 50 steps": [
+            "figure",
+            "progressive",
+            model,
+            "--num_inference_steps=50",
+            "--output",
+            folder / "chain.png",
+        ],
     }
 
 

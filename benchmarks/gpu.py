@@ -4,6 +4,7 @@ It needs no download. Speed does not depend on what the pictures show or the wei
 """
 
 import argparse
+import json
 import os
 import statistics
 import tempfile
@@ -18,8 +19,9 @@ import torch
 from measuring import DEVICE, print_header, seconds, side_by_side, table
 from PIL import Image
 from training import BF16, Bench, step_times
+from transformers import Dinov2Config, Dinov2Model
 
-from ddpm_hf import DDPMPipeline, DDPMScheduler, create_unet
+from ddpm_hf import DDPMPipeline, DDPMScheduler, DistillConfig, TrainConfig, create_unet, distill, train
 
 PICTURES, BATCH, STEPS = 512, 128, 100
 # Pictures, steps and our sampler. Stock takes as many steps of its own DDPM scheduler.
@@ -72,6 +74,36 @@ def report_sampling(pipe, compiled, first_calls):
     print(f"Our 256 samples of 1,000 steps: {seconds(partial(pipe, 256, output_type='pt')):.1f} s")
 
 
+def report_kinds(folder):
+    """Time a step of each other kind of run. The autoencoder and DINOv2 have the usual shapes and random weights."""
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    autoencoder = diffusers.AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
+    autoencoder.save_pretrained(folder / "vae")
+    Dinov2Model(Dinov2Config(hidden_size=384, num_attention_heads=6)).save_pretrained(folder / "dino")
+    pictures = np.random.default_rng(0).integers(0, 256, (PICTURES, 32, 32, 3), np.uint8)
+    kinds = {
+        "pixels, augmented, with a guide": {"max_train_steps": 520},
+        "latents of 128 pixels, with clusters": {
+            "autoencoder": folder / "vae",
+            "dinov2_model": str(folder / "dino"),
+            "resolution": 128,
+        },
+        "an upscaler": {"condition_from": "downscale4"},
+    }
+    results = {}
+    for number, (name, options) in enumerate(kinds.items()):
+        options = {"output_dir": folder / f"run-{number}", "model": "small", "max_train_steps": STEPS} | options
+        results[name] = train(TrainConfig(**options), pictures)
+    results["distilling the first"] = distill(
+        folder / "run-0", DistillConfig(output_dir=folder / "student", max_train_steps=STEPS)
+    )
+    rows = []
+    for name, result in results.items():
+        lines = map(json.loads, (result.output_dir / "log.jsonl").read_text().splitlines())
+        rows.append([name, f"{1 / statistics.median(step_times([line for line in lines if 'seconds' in line])):.0f}"])
+    table("Other kinds of run, with `small` at the default batch", ["", "Steps/s"], rows)
+
+
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     if DEVICE.type != "cuda":
@@ -101,6 +133,7 @@ def main():
             logs[last] = run.result()[1]
         report_training(logs)
         report_sampling(pipe, compiled, first_calls)
+        report_kinds(folder)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import diffusers
 import torch
@@ -53,8 +55,15 @@ def colour_spread(x):
     return float(x.mean((2, 3)).std(0).mean())
 
 
+def processor():
+    """The processor's name where Linux gives one, and the widest instructions that PyTorch uses on it."""
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return f"{names[0] if names else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+
+
 def print_header():
-    hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else platform.machine()
+    hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else processor()
     print(
         f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}, diffusers {diffusers.__version__}"
     )

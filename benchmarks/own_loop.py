@@ -60,7 +60,7 @@ def stock_loss(model, scheduler, images):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="a dataset or a folder of pictures")
-    runs = ["1e-4:6000", "1e-3:2000", "3e-3:2000", "ours:600", "ours:1000"]
+    runs = ["ours:600", "3e-3:1200", "1e-3:1200", "1e-4:6000"]
     parser.add_argument("--runs", nargs="*", default=runs, help="each as Adam's rate or `ours`, a colon, and steps")
     parser.add_argument("--prediction_type", default="epsilon", choices=("epsilon", "v_prediction"))
     parser.add_argument("--mixed_precision", default="no")

@@ -1,4 +1,4 @@
-"""What the CPU rewrites gain, alone and in sets, and all of them beside stock: python benchmarks/rewrites.py"""
+"""What the CPU rewrites gain in bf16, alone and in sets, and all of them beside stock: python benchmarks/rewrites.py"""
 
 import argparse
 import ctypes
@@ -52,30 +52,28 @@ UPSAMPLING = partial(patch.object, rewrite, "upsampling_convolution", plain_upsa
 FOLDING = partial(patch.object, rewrite, "can_fold", lambda module: False)
 NORM = partial(patch.object, norms, "AFFINE_MIN_VALUES", float("inf"))
 DROPOUT = partial(patch.object, rewrite, "_dropout", F.dropout)
-WINOGRAD = partial(patch.object, convolutions, "WINOGRAD_MIN_WORK", float("inf"))
 PACKING = partial(patch.object, inference, "runs_packed", lambda *about: False)
 SWITCHES = {
     "nothing, to show the noise": nullcontext,
-    "Winograd": WINOGRAD,
-    "Winograd and folded attention": partial(together, WINOGRAD, FOLDING),
-    "those and 16-bit dropout": partial(together, WINOGRAD, FOLDING, DROPOUT),
-    "those and the affine norm": partial(together, WINOGRAD, FOLDING, DROPOUT, NORM),
-    "those and transposed upsampling": partial(together, WINOGRAD, FOLDING, DROPOUT, NORM, UPSAMPLING),
-    "those and packed weights": partial(together, WINOGRAD, FOLDING, DROPOUT, NORM, UPSAMPLING, PACKING),
+    "folded attention": FOLDING,
+    "that and 16-bit dropout": partial(together, FOLDING, DROPOUT),
+    "those and the affine norm": partial(together, FOLDING, DROPOUT, NORM),
+    "those and transposed upsampling": partial(together, FOLDING, DROPOUT, NORM, UPSAMPLING),
+    "those and packed weights": partial(together, FOLDING, DROPOUT, NORM, UPSAMPLING, PACKING),
 }
 
 
-def training_step(preset, stock=False):
+def training_step(preset, stock=False, dtype=torch.bfloat16):
     """The paper's step at batch 16, with fused Adam and an average."""
     unet = create_unet(preset).train().to(memory_format=torch.channels_last)
-    network = (lambda x, t: unet(x, t).sample) if stock else TrainableUNet(unet, torch.bfloat16)
+    network = (lambda x, t: unet(x, t).sample) if stock else TrainableUNet(unet, dtype)
     parameters = list(unet.parameters())
     averages = [parameter.detach().clone() for parameter in parameters]
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
     x, t = torch.randn(16, 3, 32, 32), torch.randint(1000, (16,))
 
     def step():
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
             output = network(x, t)
         (output.float() - x).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)

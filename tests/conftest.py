@@ -4,6 +4,8 @@ import re
 import shutil
 import tempfile
 
+import ddpm_hf  # noqa: F401 (it caps a timeout of the Hub's client, before that is imported)
+
 # Set before the libraries read it. Downloaded models stay in the user's cache; all else is thrown away.
 _HOME = tempfile.TemporaryDirectory(prefix="ddpm-hf-tests-")
 _usual_home = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))

@@ -93,9 +93,9 @@ def test_a_fourth_band_is_alpha_only_where_the_file_says_so_or_colour_is_asked_f
 
 def test_bands_that_do_not_fit_are_named(pictures, tmp_path):
     np.save(tmp_path / "a.npy", field(3, 5))
-    with pytest.raises(InputError, match="3 channels are asked for.* 5 bands"):
+    with pytest.raises(InputError, match="needs 3 channels.* 5 bands"):
         read(train_data_dir=tmp_path, channels=3)
-    with pytest.raises(InputError, match="5 channels are asked for.* grey or colour"):
+    with pytest.raises(InputError, match="needs 5 channels.* grey or colour"):
         read(train_data_dir=pictures, channels=5)
     np.save(tmp_path / "b.npy", field(3, 6))
     with pytest.raises(InputError, match="it has 6 channels, but 5 bands"):

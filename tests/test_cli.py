@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from PIL import Image
-from support import cli, refusal
+from support import cli, python, refusal
 
 from ddpm_hf import load_pipeline
 from ddpm_hf.cli import main
@@ -32,7 +32,7 @@ def test_sample_gives_each_number_its_own_noise(model, tmp_path):
             "--precision=fp32",
         )
     a, b = pixels_in(tmp_path / "a"), pixels_in(tmp_path / "b")
-    assert len(np.unique(a, axis=0)) == 5 and np.abs(a[:3] - b).max() <= 1 and (tmp_path / "a/grid.png").exists()
+    assert len(np.unique(a, axis=0)) == 5 and np.abs(a[:3] - b).max() <= 1 and (tmp_path / "a-grid.png").exists()
 
 
 def test_sample_never_overwrites_silently(finished_run, tmp_path, capsys):
@@ -123,3 +123,17 @@ def test_mistakes_give_one_line(tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["sample", "x", "--num_images", "many"])
     assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_inspect_does_without_the_slow_imports(pictures):
+    program = (
+        "import sys, ddpm_hf.cli; ddpm_hf.cli.main(sys.argv[1:]); print({'diffusers', 'accelerate'} & {*sys.modules})"
+    )
+    assert python("-c", program, "inspect", pictures, "--condition_from=grey").stdout.endswith("set()\n")
+
+
+def test_a_timeout_of_decades_does_not_stop_a_download(finished_run, hub, tmp_path):
+    cli("push", finished_run, "--hub_model_id=me/model")
+    env = hub.env | {"HF_HUB_ETAG_TIMEOUT": "1500000000"}
+    python("-m", "ddpm_hf", "sample", "me/model", "--num_images=1", "--num_inference_steps=1", env=env, cwd=tmp_path)
+    assert (tmp_path / "samples/000000.png").exists()

@@ -1,6 +1,7 @@
 """A run never hands over its training pictures."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -329,13 +330,14 @@ def test_the_default_length_follows_the_data(pictures, device, steps):
 def test_a_run_tells_how_it_is_going_in_plain_lines(tmp_path, capsys, monkeypatch):
     from support import quick_flags, write_pictures
 
-    monkeypatch.setattr("ddpm_hf.training.callbacks.TIMED_SECONDS", 0.01)
     monkeypatch.setattr("ddpm_hf.runtime.progress.LINE_SECONDS", 0.01)
     data = write_pictures(tmp_path / "data", 100)
     cli("train", *quick_flags(data, tmp_path / "a", max_train_steps=12, checkpointing_steps=6))
     text = capsys.readouterr().err
-    for told in ("Disk: the run needs", "Step 0: held-out loss", "to go", "Training: ", "checkpoint-6", "new preview"):
+    for told in ("Step 0: held-out loss", "Training: ", "checkpoint-6", "new preview"):
         assert told in text
+    size = sum(path.stat().st_size for path in (tmp_path / "a/checkpoint-12").rglob("*")) / 1e6
+    assert 1 / 1.5 < int(re.search(r"a checkpoint takes about (\d+) MB", text)[1]) / size < 1.5
     assert "is not copying" in text and "\r" not in text and "\x1b" not in text
     assert json.loads((tmp_path / "a/log.jsonl").read_text().splitlines()[0]).keys() == {"step", "held_out_loss"}
     shutil.copytree(tmp_path / "a", tmp_path / "b")

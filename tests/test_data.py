@@ -1,6 +1,7 @@
 import os
 import struct
 import zlib
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -196,7 +197,13 @@ def test_decoding_happens_once_until_a_file_changes(tmp_path, monkeypatch):
 
 def test_each_epoch_shows_each_picture_once_in_a_new_order(pictures):
     data = read(train_data_dir=pictures)
-    stream = PictureStream(TrainingSet(None, data, np.arange(20), data, np.arange(0)), 0, False, torch.device("cpu"))
+    stream = PictureStream(
+        TrainingSet(SimpleNamespace(pairing=None), data, np.arange(20), data, np.arange(0)),
+        0,
+        False,
+        torch.device("cpu"),
+        0,
+    )
     everything = data.batch(np.arange(20))
     shown = torch.cdist(stream.batch(0, 40)[0].flatten(1), everything.flatten(1)).argmin(1).tolist()
     assert sorted(shown[:20]) == sorted(shown[20:]) == list(range(20)) and shown[:20] != shown[20:]

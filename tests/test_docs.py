@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from PIL import Image
 from support import ROOT, cli, write_pictures
@@ -41,6 +42,7 @@ def shortened(words):
     more = {
         "train": [*run, *network, "--resolution=8", "--ddpm_num_inference_steps=1"],
         "demo": run[:1],
+        "inspect": ["--resolution=8"],
         "distill": run,
         "sample": ["--num_images=2", "--num_inference_steps=3"],
         "evaluate": ["--num_images=4", "--num_inference_steps=3", "--dinov2_model=dino"],
@@ -62,7 +64,9 @@ def test_commands_run(page, finished_run, pictures, small_dino, small_autoencode
     for name, folder in stand_ins.items():
         if name not in made:
             shutil.copytree(folder, tmp_path / name)
+    shutil.copytree(small_dino, tmp_path / "facebook/dinov2-small")
     monkeypatch.chdir(tmp_path)
+    np.save("fields.npy", np.random.default_rng(0).random((8, 8, 8, 5)))
     Image.new("RGB", (8, 8), "red").save("photo.jpg")
     Image.new("L", (8, 8), "white").save("mask.png")
     for words in commands:

@@ -81,7 +81,11 @@ def test_a_metadata_column_names_the_conditions(column, tmp_path):
         save(255 - random_pixels(seed=number), tmp_path / row[column])
     data, x0, conditions = drawn(tmp_path, condition_column=column)
     torch.testing.assert_close(x0, -conditions)
-    assert len(data.pictures) == 6 and (column != "conditioning_image" or cli("inspect", tmp_path)["count"] == 6)
+    assert (
+        len(data.pictures) == 6
+        and not data.source.class_names
+        and (column != "conditioning_image" or cli("inspect", tmp_path)["count"] == 6)
+    )
 
 
 def test_sides_of_different_shapes_are_refused_and_a_damaged_pair_is_dropped_whole(tmp_path):
@@ -127,3 +131,16 @@ def test_a_share_of_an_upscalers_conditions_is_degraded(tmp_path):
     x0, given = PictureStream(data, 0, False, torch.device("cpu"), 0.25).batch(0, 400)
     errors = (given.image - resized(x0, (8, 8))).abs().mean((1, 2, 3))
     assert 0.18 < (errors > 1e-5).float().mean() < 0.32 and errors.max() < 0.3
+
+
+def test_small_conditions_that_are_no_copies_are_a_translation_and_the_papers_recipe_enlarges_whole_pictures(tmp_path):
+    for number in range(4):
+        save(random_pixels((16, 16), seed=number), tmp_path / f"photo/{number}.png")
+        save(Image.open(tmp_path / f"photo/{number}.png").reduce(2).convert("L"), tmp_path / f"grey/{number}.png")
+        save(Image.open(tmp_path / f"photo/{number}.png").reduce(2), tmp_path / f"small/{number}.png")
+        save(random_pixels((8, 8), seed=number + 9), tmp_path / f"other/{number}.png")
+    for name, channels in (("grey", 1), ("other", 3)):
+        assert drawn(tmp_path / "photo", condition_dir=tmp_path / name)[2].shape == (6, channels, 16, 16)
+    options = {"condition_dir": tmp_path / "small", "recipe": "paper", "max_train_steps": 1}
+    pairing = train(quick_config(tmp_path / "photo", tmp_path / "run", **options)).pipeline.pairing
+    assert (pairing.factor, pairing.gain) == (2, None)

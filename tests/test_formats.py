@@ -166,7 +166,7 @@ def test_whole_pixels_are_read_whatever_stands_beside_them(pipe, tmp_path):
         [{"pnginfo": text}, {"icc_profile": profile}, {"exif": b"Exif\0\0junk"}, {"exif": mistyped}]
     ):
         picture.save(tmp_path / f"{number}.png", **options)
-        assert pipe(image=tmp_path / f"{number}.png", strength=0).images[0].size == (8, 8)
+        assert pipe(image=tmp_path / f"{number}.png", strength=0, own_size=False).images[0].size == (8, 8)
     assert np.abs(pixels_of(dataset_name=tmp_path) - PIXELS).max() <= 1
 
 
@@ -202,6 +202,7 @@ def test_a_refusal_names_the_true_cause(name, content, cause, tmp_path, capsys):
     assert name in message and cause in message
 
 
-def test_six_bands_are_named(tmp_path, capsys):
+def test_six_bands_among_photographs_are_named(tmp_path, capsys):
+    Image.new("RGB", (8, 8)).save(tmp_path / "0.png")
     tifffile.imwrite(tmp_path / "a.tif", np.zeros((8, 8, 6), np.uint8), planarconfig="contig", photometric="minisblack")
     assert "it has 6 bands" in refusal(capsys, "inspect", tmp_path)

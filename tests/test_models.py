@@ -77,8 +77,8 @@ def test_a_checkpoint_of_the_example_script(pipe, pictures, tmp_path, caplog):
     [
         ({"norm_num_groups": 12}, "does not divide"),
         ({"block_out_channels": [32, 32, 32]}, "3 levels"),
-        ({"in_channels": 2}, "in_channels is 2"),
-        ({"in_channels": 6}, "in_channels is 6"),
+        ({"in_channels": 2}, "needs 2 channels"),
+        ({"in_channels": 6}, "needs 6 channels"),
         ({"class_embed_type": "timestep"}, "class_embed_type"),
         ({"time_embedding_type": "fourier"}, "fourier"),
         ({"_class_name": "UNet2DConditionModel"}, "UNet2DConditionModel"),

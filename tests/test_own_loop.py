@@ -29,14 +29,13 @@ def rewrites(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("t", [3, 3.5, torch.tensor(3), torch.tensor([3]), torch.tensor([3, 900])], ids=str)
+@pytest.mark.parametrize("t", [3, 3.5, torch.tensor(3.5), torch.tensor([3]), torch.tensor([3, 900])], ids=str)
 @pytest.mark.parametrize("labels", [None, torch.tensor([2, 0])], ids=["plain", "classes"])
 def test_it_is_stocks_call_and_gradient_on_the_same_parameters(t, labels, rewrites):
     unet = small(num_class_embeds=None if labels is None else 3)
     model, x = optimize_unet(unet), draw(2, 3, 8, 8)
     assert all(ours is theirs for ours, theirs in zip(model.parameters(), unet.parameters(), strict=True))
-    stock_t = torch.tensor([t]) if isinstance(t, float) else t  # stock would cut a Python float to a whole number
-    outputs = [model(x, t, labels, return_dict=False)[0], unet(x, stock_t, class_labels=labels).sample]
+    outputs = [model(x, t, labels, return_dict=False)[0], unet(x, t, class_labels=labels).sample]
     assert rewrites == [torch.float32] and relative_error(*outputs) < 1e-5
     gradients = [torch.autograd.grad(output.sin().sum(), list(unet.parameters())) for output in outputs]
     torch.testing.assert_close(*gradients, atol=3e-4, rtol=1e-3)

@@ -70,7 +70,7 @@ class TestPictures:
         Image.new("RGB", (8, 8), "red").save(tmp_path / "out/000002.png")
         assert "has been edited" in refusal(capsys, *sample(run, tmp_path / "out", OVERWRITE))
         cli(*sample(run, tmp_path / "out", OVERWRITE, "--num_images=1"))
-        assert {path.name for path in tmp_path.glob("out/*.png")} == {"000000.png", "000002.png", "grid.png"}
+        assert {path.name for path in tmp_path.glob("out/*.png")} == {"000000.png", "000002.png"}
 
     def test_earlier_pictures_stay_until_all_the_new_are_made(self, run, tmp_path, capsys, monkeypatch):
         cli(*sample(run, tmp_path / "out"))
@@ -187,7 +187,7 @@ class TestRuns:
         flags = quick_flags(pictures, run, model=None, overwrite_output_dir=True)
         assert "lies in --output_dir" in refusal(capsys, "train", *flags, "--pretrained_model_name_or_path=~/run")
         train(quick_config(pictures, "~/new", max_train_steps=1))
-        assert {path.name for path in tmp_path.iterdir()} == {"run", "out", "copy", "new"}
+        assert {path.name for path in tmp_path.iterdir()} == {"run", "out", "out-grid.png", ".ddpm-hf", "copy", "new"}
 
     def test_a_linked_checkpoint_resumes_and_is_never_pruned(self, run, pictures, tmp_path):
         archive = (run / "checkpoint-6").rename(tmp_path / "archive")

@@ -243,7 +243,9 @@ class TestEditing:
     def test_mask_fits_the_picture_or_the_model(self, pipe):
         large = self.picture.resize((24, 16))
         for size in ((24, 16), (8, 8)):
-            assert pipe(num_inference_steps=1, image=large, mask_image=Image.new("L", size)).images[0].size == (8, 8)
+            assert pipe(num_inference_steps=1, image=large, mask_image=Image.new("L", size), own_size=False).images[
+                0
+            ].size == (8, 8)
         with pytest.raises(InputError, match="mask_image is 5x6"):
             pipe(image=large, mask_image=Image.new("L", (6, 5)))
 

@@ -1,9 +1,10 @@
 """Denoising Diffusion Probabilistic Models (Ho, Jain, Abbeel 2020) as a diffusers plugin."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Conditioning",
     "DDPMPipeline",
@@ -29,6 +30,10 @@ __all__ = [
     "train",
     "training_loss",
 ]
+
+# Some proxies of the Hub ask for a timeout of decades, at which its HTTP client raises "timeout is too large".
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 0) > (_LONGEST_TIMEOUT := 2_000_000):
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = str(_LONGEST_TIMEOUT)
 
 # Names load on first use, so that `ddpm-hf --help` answers without importing torch.
 _HOMES = {

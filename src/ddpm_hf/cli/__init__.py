@@ -24,6 +24,9 @@ from . import evaluate, models, pictures
 from .arguments import Parser, Report, add_config, add_help, read_config
 from .short_help import SCREENS
 
+# How long an idle OpenMP thread spins before it sleeps. The default of 300,000 takes the core that another thread
+# needs whenever the computer has other work.
+SPINS = "10000"
 MODEL = {"metavar": "MODEL", "help": "a Hub id, a model folder, a run folder or one of its checkpoints"}
 DATA = {"metavar": "DATA", "nargs": "?", "help": "short for --dataset_name, which takes folders too"}
 
@@ -105,6 +108,7 @@ def _tune_process(computes: bool) -> None:
     gc.set_threshold(100_000)  # the collector otherwise takes a sixth of the time that importing diffusers does
     if computes:
         keep_freed_memory()
+        os.environ.setdefault("GOMP_SPINCOUNT", SPINS)  # read when torch is imported
     if not sys.stderr.isatty():  # the libraries' bars would fill a log with carriage returns
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

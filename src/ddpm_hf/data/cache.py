@@ -156,7 +156,7 @@ def prepare(
     bands = len(band_ranges(known)) if known else _count_bands(source, channels)
     if channels not in (None, *([bands] if bands else CHANNEL_COUNTS)):
         found = f"{bands} bands" if bands else "grey or colour pictures"
-        raise InputError(f"{channels} channels are asked for, but {source.name} has {found}")
+        raise InputError(f"the job needs {channels} channels, but {source.name} has {found}")
     # Grey data has one cache and one digest, whether its single channel was asked for or found.
     layout = _Layout(size, 4 if channels == 4 else 3, aspect, bool(config.preserve_input_precision), source.view)
     stamp = source.stamp()

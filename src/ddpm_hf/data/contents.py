@@ -21,7 +21,9 @@ _NO_PICTURES = re.compile(
     r"(?:^|/)(?:\.|LICEN[SC]E|README)[^/]*$|\.(?:jsonl?|ya?ml|toml|log|ipynb|pdf|docx?|xlsx?|db|safetensors|ckpt|pth)$",
     re.IGNORECASE,
 )
-_ANNOTATIONS = re.compile(r"(?i)masks?|labels?|annotations?|seg\w*|trimaps?|gt|ground.?truths?|depths?|targets?")
+_ANNOTATIONS = re.compile(
+    r"(?i)masks?|labels?|annotations?|segs?|segmentations?|trimaps?|gt|ground.?truths?|depths?|targets?"
+)
 
 
 def choose_files(
@@ -42,7 +44,9 @@ def choose_files(
             kinds[kind_of_file(name)].append(name)
     unread = [name for kind in _stray_kinds(root, kinds, find, is_chosen) for name in kinds.pop(kind)]
     if unread:
-        notes.append(f"{len(unread):,} other data files are not read, such as {unread[0]}; name them on their own")
+        notes.append(
+            f"{len(unread):,} other data files are not read, such as {unread[0]}; {flag('data_files')} picks others"
+        )
     if not is_chosen:
         _check_unknown(root, kinds["picture"] + kinds["table"] + kinds["container"], kinds["other"])
     return kinds, kinds["other"] + kinds["junk"] + unread, notes

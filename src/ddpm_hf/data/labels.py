@@ -16,6 +16,7 @@ from ..errors import InputError, first_line, flag
 from ..runtime.names import same_spelling
 from .files import FILE_NAME, PICTURE_SUFFIXES, STYLEGAN_LABELS, Found, Item, Record
 from .rows import number_labels
+from .splits import shared_depth
 
 LABEL_COLUMNS = ("label", "cls")
 MAX_CLASSES = 25_000
@@ -41,6 +42,8 @@ def label_items(
         notes.append(f"the metadata is not used: {error}")
         records = None
     meant = _choose_column(items, records, config.image_column, config.condition_column)
+    if 0 < len(meant) < len(items):  # a column's own folder is no class
+        depth = max(depth, shared_depth([items[index].name for index in meant]))
     items, records = [items[index] for index in meant], records and [records[index] for index in meant]
     if config.label_column and not records:
         raise InputError(f"{flag('label_column')} has no effect: these pictures have no metadata.jsonl or metadata.csv")

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from ..config.data import DataConfig
 from ..errors import InputError, flag
@@ -25,6 +26,7 @@ from .splits import shared_start
 
 SURVEYED_PAIRS = 16
 MAX_FACTOR = 8
+LEAST_CORRELATION = 0.7  # between the thumbnails of a picture and of a small copy
 # A map of classes has few values, in large patches. With only two it is a mask or a drawing, which resizes smoothly.
 MAP_VALUES = range(3, 41)
 MAP_EVENNESS = 0.7  # the share of pixels that equal their neighbour
@@ -103,10 +105,10 @@ def condition_files(location: str | Path) -> dict[str, str]:
     return {key: item.path for key, item in items.items()}
 
 
-def find_pairing(source: Source, config: DataConfig, is_new: bool) -> Pairing | None:
+def find_pairing(source: Source, config: DataConfig, may_crop: bool) -> Pairing | None:
     """Say how `source` is paired, as far as that is known before it is decoded.
 
-    Only a network that `is_new` learns to enlarge from crops; a pretrained one keeps seeing whole pictures.
+    Only with `may_crop` does an upscaler learn from crops. A pretrained network keeps seeing whole pictures.
     """
     kind = config.condition_from or (GIVEN if source.condition_rows else None)
     if kind is None:
@@ -114,10 +116,9 @@ def find_pairing(source: Source, config: DataConfig, is_new: bool) -> Pairing | 
     pairing = Pairing(kind, 0, False)
     if kind == GIVEN:
         pairs = list(_surveyed(source))
-        pairing = replace(pairing, map=_kind_of_map([condition for _, _, condition in pairs]))
-        if is_new and not pairing.map:
-            pairing = replace(pairing, reduction=_factor(pairs))
-    if is_new and (kind in REDUCTIONS or pairing.reduction):
+        factor = _factor(pairs)
+        pairing = replace(pairing, reduction=factor, map=None if factor else _kind_of_map([pair[2] for pair in pairs]))
+    if may_crop and (kind in REDUCTIONS or pairing.reduction):
         affordable = np.clip(math.isqrt(WINDOW_PIXELS // len(source)), *WINDOW_SIDES)
         side = min(int(affordable), source.long_side or 1)
         pairing = replace(pairing, window=math.ceil(side / WINDOW_STEP) * WINDOW_STEP)
@@ -146,17 +147,25 @@ def _surveyed(source: Source) -> Iterator[tuple[Row, Row, np.ndarray]]:
     part = source.spread(SURVEYED_PAIRS)
     for target, condition in zip(part.rows, part.condition_rows or ()):
         with suppress(*DECODER_ERRORS):  # decoding reports the damaged
-            stored = decode(condition.open(), condition.page, 256)
-            if not isinstance(stored, Raster) and stored.mode == "P":
-                stored = stored.convert("RGB")
-            yield target, condition, np.atleast_3d(stored.values if isinstance(stored, Raster) else np.asarray(stored))
+            yield target, condition, _stored_values(condition)
+
+
+def _stored_values(row: Row) -> np.ndarray:
+    stored = decode(row.open(), row.page, 256, as_bands=True)
+    if isinstance(stored, Raster):
+        return stored.values
+    return np.atleast_3d(np.asarray(stored.convert("RGB") if stored.mode == "P" else stored))
 
 
 def _kind_of_map(conditions: list[np.ndarray]) -> str | None:
     """Return "ids" or "colours" if the conditions are maps of classes."""
     counts = []
     for values in conditions:
-        if values.dtype.kind == "f" or (values[:, 1:] == values[:, :-1]).all(2).mean() < MAP_EVENNESS:
+        if (
+            values.dtype.kind == "f"
+            or values.shape[2] > 4
+            or (values[:, 1:] == values[:, :-1]).all(2).mean() < MAP_EVENNESS
+        ):
             return None
         counts.append(len(np.unique(values.astype(np.int64) @ 2 ** (16 * np.arange(values.shape[2])))))
     if not counts or max(counts) not in MAP_VALUES:
@@ -165,11 +174,19 @@ def _kind_of_map(conditions: list[np.ndarray]) -> str | None:
 
 
 def _factor(pairs: list[tuple[Row, Row, np.ndarray]]) -> int | None:
-    """Return how many times larger each target is than its condition, if that is one whole number."""
-    factors = set()
-    for target, condition, _ in pairs:
+    """Return how many times smaller the conditions are, if they are shrunk copies of their targets."""
+    factors, likeness, has_colour = set(), [], []
+    for target, condition, values in pairs:
         with suppress(*DECODER_ERRORS):
             large, small = (np.array(upright_size(row.open(), row.page)) for row in (target, condition))
             factor = round(large[0] / small[0])
-            factors.add(factor if (np.abs(large - factor * small) < factor).all() else 1)
-    return min(factors) if len(factors) == 1 and 1 < min(factors) <= MAX_FACTOR else None
+            if not 1 < factor <= MAX_FACTOR or (np.abs(large - factor * small) >= factor).any():
+                return None
+            factors.add(factor)
+            sides = _stored_values(target), values
+            has_colour.append([np.ptp(side[..., :3], axis=2).any() for side in sides])
+            greys = (np.array(Image.fromarray(side.mean(2, dtype=np.float32)).resize((8, 8))) for side in sides)
+            a, b = (np.ravel(grey) - np.mean(grey) for grey in greys)
+            likeness.append(a @ b >= LEAST_CORRELATION * np.linalg.norm(a) * np.linalg.norm(b))
+    is_copy = len(factors) == 1 and np.mean(likeness) > 0.5 and len({*np.any(has_colour, axis=0)}) == 1
+    return factors.pop() if is_copy else None

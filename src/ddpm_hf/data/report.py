@@ -39,7 +39,7 @@ def describe(source: Source, pictures: Pictures, every_class: bool = False) -> l
     lines += [f"Note: {note}" for note in source.notes]
     groups = {
         "Classes": [f"{name} ({count})" for name, count in class_counts(source, pictures).items()],
-        "Passed over, as no pictures": source.passed_over,
+        "Passed over": source.passed_over,
         "Skipped, as damaged": pictures.damaged,
     }
     for title, items in groups.items():

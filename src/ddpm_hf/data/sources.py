@@ -51,14 +51,15 @@ def open_source(
     given: GivenData | None = None,
     channels: int | None = None,
     pairing: Pairing | None = None,
+    may_crop: bool = True,
 ) -> Source:
     """Open one split of the data that the config names, or of `given`.
 
     `prefer` lists the splits to look for when the config names none; `ignored` names files in a folder.
     With `knows_classes` the labels are used if there are any, so a choice among columns is not left open.
     `channels` and `pairing` are those of any trained model that the data is for, and so say how to read it.
+    `may_crop` lets a new upscaler read pictures at their own scale.
     """
-    is_new = channels is None
     config = replace(config, channels=config.channels or channels)
     data = _find_dataset(config, given, need_labels or knows_classes, ignored)
     split, held_out = choose_splits(list(data.splits), config.split, prefer)
@@ -71,7 +72,7 @@ def open_source(
         raise InputError(f"{flag('condition_column')} needs a table or a metadata file; or use {flag('condition_dir')}")
     if config.condition_column and config.condition_column == config.image_column:
         raise InputError("a picture cannot be its own condition; name two different columns")
-    pairing = pairing or find_pairing(source, config, is_new)
+    pairing = pairing or find_pairing(source, config, may_crop)
     source = paired(source, pairing, config)
     if need_labels and source.labels.max() < 0:
         raise InputError(f"{source.name} has no classes: they come from a label column or one folder for each")

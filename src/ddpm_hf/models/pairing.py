@@ -1,5 +1,7 @@
 """Conditioning on another picture. It joins x_t as more input channels, as in SR3 (Saharia et al. 2021)."""
 
+__lazy_modules__ = ["diffusers"]  # it takes seconds to import, and `inspect` does without
+
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -21,7 +21,7 @@ from ..runtime.progress import progress_bar
 from .base import BasePipeline, Generators
 
 # In pixels of the result. Group norm gives each tile its own statistics, so neighbours fade into one another.
-TILE = 192
+TILE = 256
 OVERLAP = 16
 PIXELS_AT_ONCE = 2**16
 DEVICE_PIXELS_AT_ONCE = 2**20
@@ -105,10 +105,12 @@ def through_tiles(
     factor = pairing.factor
     # In pixels of the input. Only a model of the difference from bicubic works at other sizes than its own.
     step = math.lcm(factor, 2 ** (len(pipe.unet.config.block_out_channels) - 1)) // factor
-    tile = [TILE // factor // step * step] * 2 if pairing.gain else [side // factor for side in size]
-    least = [-(-side // step) * step for side in small.shape[1:]]
-    padded = least if pairing.gain else [*map(max, least, tile)]
-    tile = [*map(min, tile, padded)]
+    padded = [-(-side // step) * step for side in small.shape[1:]]
+    if pairing.gain:
+        tile = [_least_tile(whole, TILE // factor, OVERLAP // factor, step) for whole in padded]
+    else:
+        tile = [side // factor for side in size]
+        padded = [*map(max, padded, tile)]
     height, width = small.shape[1:]
     small = F.pad(small[None], (0, padded[1] - width, 0, padded[0] - height), mode="replicate")[0]
     overlap = min(OVERLAP // factor, min(tile) // 2)
@@ -130,6 +132,12 @@ def through_tiles(
             mixed = torch.lerp(place.float(), part * 255 if dtype == torch.uint8 else part, share)
             place.copy_(mixed.round() if dtype == torch.uint8 else mixed)
     return canvas[:, : height * factor, : width * factor]
+
+
+def _least_tile(whole: int, most: int, overlap: int, step: int) -> int:
+    """Return the smallest multiple of `step` that covers a side in as few tiles as `most` would."""
+    count = len(_starts(whole, most, overlap)) if whole > most else 1
+    return math.ceil((whole + (count - 1) * overlap) / count / step) * step
 
 
 def _starts(whole: int, tile: int, overlap: int) -> list[int]:

@@ -1,5 +1,7 @@
 """Choosing a device and a precision, and moving tensors there."""
 
+__lazy_modules__ = ["accelerate.utils"]  # `inspect` does without
+
 import logging
 import platform
 from collections.abc import Callable, Iterator

@@ -50,10 +50,10 @@ def _on_host(parameter: Tensor) -> Tensor:
     return nn.Parameter(parameter.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
 
 
-def checkpoint_megabytes(state: TrainState, further_networks: tuple[int, int]) -> int:
-    """Return the size of a checkpoint, once the run has its guide, without the autoencoder that all share."""
+def checkpoint_megabytes(state: TrainState, further_networks: int) -> int:
+    """Return the size of a checkpoint, without any autoencoder, which all of them share."""
     weights = sum(parameter.nbytes for parameter in state.pipeline.unet.parameters()) / 1e6
-    return math.ceil(weights * (sum(further_networks) + (3 if state.settings.optimizer == "muon" else 4)))
+    return math.ceil(weights * (further_networks + (3 if state.settings.optimizer == "muon" else 4)))
 
 
 @contextmanager

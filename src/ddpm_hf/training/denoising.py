@@ -37,8 +37,8 @@ from ..samplers import tuning
 from ..scheduler import DDPMScheduler
 from .callbacks import TrainState, tensors_under
 from .clustering import STATE_KEY
-from .copy_guard import CopyGuard
-from .guides import GuideKeeper
+from .copy_guard import LEAST_GAP, CopyGuard
+from .guides import FIRST_STEP, GuideKeeper
 from .latents import views_in_use
 from .resuming import describe_data
 from .run import Run
@@ -132,10 +132,15 @@ class DenoisingTask(Task):
         self._grid: SampleGrid | None = None
         if config.augment:
             self.network.learn_augmentation()
-        if config.autoguidance:
-            self.further_networks = 1, 1
-        else:
+        self.makes_guide = config.autoguidance
+        if not config.autoguidance:
             pipeline.guide = None
+        steps = config.max_train_steps or math.inf
+        guides = 1 if from_source else (steps >= FIRST_STEP) + (steps >= 2 * FIRST_STEP)
+        keeps_a_state = not config.allow_copies and steps >= max(
+            LEAST_GAP, self.guard.first_images / config.pictures_per_step
+        )
+        self.further_networks = guides * config.autoguidance + keeps_a_state
 
     def batch(self, step: int, images_seen: int, slot: int) -> Batch:
         """Draw pictures, timesteps and noise. Timesteps are stratified over all the passes of the step."""

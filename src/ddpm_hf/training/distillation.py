@@ -48,7 +48,7 @@ class DistillationTask(Task):
     """`levels` are the teacher's timesteps of the student's steps. A paired teacher needs `conditions`."""
 
     config: DistillConfig
-    further_networks = 0, 2  # the critic and its momentum
+    further_networks = 2  # the critic and its momentum
 
     def __init__(
         self,

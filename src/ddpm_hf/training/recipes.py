@@ -102,7 +102,10 @@ def _fast(config: TrainConfig, situation: Situation) -> Recipe:
         "augment": not (config.allow_copies or situation.is_upscaler),  # its crops hardly repeat
         "autoguidance": not (situation.is_upscaler or (situation.fine_tunes and config.pairing_kind)),
         "clusters": situation.is_latent,
-        "loss": fastest_loss(situation.prediction_type, situation.learns_variance),
+        # An upscaler's few steps are all at high noise, where `balanced` draws few timesteps.
+        "loss": (plain_loss if situation.is_upscaler else fastest_loss)(
+            situation.prediction_type, situation.learns_variance
+        ),
         "max_train_steps": steps if situation.is_upscaler else min(steps, steps_for_the_data),
         "ema_exponent": FINE_TUNING_EMA_EXPONENT if situation.fine_tunes else EMA_EXPONENT,
     }

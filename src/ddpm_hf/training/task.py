@@ -34,7 +34,8 @@ class Task(ABC):
     can_be_recorded = False  # whether `loss` reads no value on the host, so that a CUDA graph can replay it
     epoch_size: int | None = None  # pictures in one pass over the data, if there is data
     source: PictureSet | None = None  # the pictures that `check` compares with
-    further_networks = (0, 0)  # copies of the weights that the task adds to a model, and to a checkpoint's state
+    further_networks = 0  # copies of the weights that the task adds to a checkpoint by the end of the run
+    makes_guide = False
 
     # Pictures between previews, and between exports, if the config sets that.
     preview_every: int | None = None

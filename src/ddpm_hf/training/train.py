@@ -28,7 +28,7 @@ from .callbacks import TrainCallback
 from .clustering import with_clusters
 from .denoising import DenoisingTask, Loss
 from .initial_model import StartingPoint, keep_frozen, new_model
-from .recipes import Situation, default_recipe
+from .recipes import Situation, default_process, default_recipe
 from .resuming import check_same_data, check_same_model
 from .run import Run, TrainResult, open_run, run_id
 from .trainer import Trainer
@@ -85,15 +85,15 @@ def load_start(run: Run[TrainConfig], unet: UNet2DModel | None) -> StartingPoint
 def load_data(run: Run[TrainConfig], start: StartingPoint, dataset: Any) -> TrainingSet:
     """Decode `dataset`, or else the data that the config names, at the size that the network needs."""
     config = run.config
-    is_fixed = start.pipeline or start.weights or start.autoencoder is not None
-    known = start.channels if start.pipeline or start.weights else None
-    source = open_source(
-        config, need_labels=config.class_conditional, given=given_data(dataset), channels=known, pairing=start.pairing
-    )
+    is_trained = bool(start.pipeline or start.weights)
+    # A few steps from pure noise need a network that predicts v or the picture.
+    may_crop = not is_trained and default_process(config, "")[0] in ("v_prediction", "sample")
+    of_model: dict[str, Any] = {"channels": start.channels if is_trained else None, "pairing": start.pairing}
+    source = open_source(config, config.class_conditional, given=given_data(dataset), may_crop=may_crop, **of_model)
     side = DEFAULT_SIDE if start.autoencoder is None else latents.DEFAULT_SIDE
     size = config.size or start.size or choose_size(source, config, start.multiple, side)
     check_size(size, math.lcm(start.multiple, source.pairing.factor if source.pairing else 1))
-    if is_fixed and config.channels not in (None, start.channels):
+    if (is_trained or start.autoencoder is not None) and config.channels not in (None, start.channels):
         raise InputError(f"{flag('channels')} is {config.channels}, but the model has {start.channels}")
     ranges = start.pipeline.encoding.ranges if start.pipeline and run.resumed else None
     data = load_training_set(source, config, size, config.channels or start.channels, config.recipe != "paper", ranges)

@@ -149,7 +149,7 @@ class Trainer:
         kept = self._checkpoint_limit or "all"
         shared = "beside two copies of the autoencoder in all, " * self.task.pipeline.is_latent
         logger.info(
-            f"Disk: a checkpoint takes up to {size:,} MB, {shared}and {kept} are kept. Free: {free // 10**6:,} MB"
+            f"Disk: a checkpoint takes about {size:,} MB, {shared}and {kept} are kept. Free: {free // 10**6:,} MB"
         )
         self.callbacks.emit("on_train_begin", self.state)
         self._log(self.task.after_step(self.state))  # a signal or an error may have cut this step's turn off
@@ -341,8 +341,7 @@ class Trainer:
 
     def _claim(self) -> None:
         folder, repository, task, step = self.folder, self.run.repository, self.task, self.state.step
-        has_guide = task.further_networks[0] > 0
-        files = model_files(task.pipeline.is_latent, has_guide, task.pipeline.clusters is not None)
+        files = model_files(task.pipeline.is_latent, task.makes_guide, task.pipeline.clusters is not None)
         folder.check_room(files, step, self.config.max_train_steps)
         if repository and not repository.allows_copies:
             for source in uncleared_sources(task.pipeline):

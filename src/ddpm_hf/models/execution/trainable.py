@@ -44,7 +44,8 @@ def forward(
     if torch.compiler.is_compiling() or not (has_right_labels and stored in DTYPE_NAMES and runs_rewritten(unet)):
         return UNet2DModel.forward(unet, sample, timestep, class_labels, return_dict)
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else stored
-    t = send(torch.as_tensor(timestep).reshape(-1), device).expand(len(sample))
+    t = timestep if torch.is_tensor(timestep) else torch.tensor(int(timestep))
+    t = send(t.reshape(-1), device).expand(len(sample))
     output = _rewritten(unet, dtype, _with_gradient(unet, sample), t, class_labels, None).to(stored)
     return UNet2DOutput(output) if return_dict else (output,)
 
