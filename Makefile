@@ -1,4 +1,4 @@
-# Each target sets up .venv on first use. REQUIREMENTS adds pins, as in: make test REQUIREMENTS=torch==2.9.0
+# Each target sets up .venv on first use. REQUIREMENTS adds pins, as in: make test REQUIREMENTS=torch==2.15.0
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

@@ -14,7 +14,7 @@ from PIL import Image
 
 from ddpm_hf import load_pipeline
 from ddpm_hf.evaluation.statistics import psnr, ssim
-from ddpm_hf.images import from_pixels
+from ddpm_hf.images import from_pixels, read_pixels, upright_size
 
 
 def shrunk(truth, factor, quality):
@@ -42,7 +42,8 @@ def main():
     print_header()
     pipe = load_pipeline(args.model)
     factor = pipe.pairing.factor
-    truths = [Image.open(path).convert("RGB") for path in sorted(args.folder.iterdir())]
+    # Read as the pipeline reads them, so that a colour profile is applied to both sides.
+    truths = [Image.fromarray(read_pixels(path, upright_size(path), 3)) for path in sorted(args.folder.iterdir())]
     truths = [truth.crop((0, 0, *(side // factor * factor for side in truth.size))) for truth in truths]
     small = [shrunk(truth, factor, args.quality) for truth in truths]
     results = {"bicubic": [each.resize(truth.size, Image.Resampling.BICUBIC) for each, truth in zip(small, truths)]}

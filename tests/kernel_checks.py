@@ -13,10 +13,8 @@ from ddpm_hf.models.execution.rewrite import RewrittenUNet
 
 # (B, C, H, W), groups, rows of the shift: odd groups, ragged tiles, several chunks, and a single pixel.
 NORMS = [((2, 32, 4, 4), 8, 2), ((1, 96, 19, 17), 8, 1), ((3, 10, 3, 5), 2, 0), ((2, 128, 1, 1), 1, 2)]
-NORMS += [
-    ((1, 672, 3, 3), 32, 1),
-    ((1, 64, 2, 2), 64, 0),
-]  # one of `UNet2DModel`'s own widths, and many groups in a slab
+# One of `UNet2DModel`'s own widths, and groups that are wider than a slab.
+NORMS += [((1, 672, 3, 3), 32, 1), ((1, 400, 2, 2), 2, 0)]
 
 
 def compare(ours, theirs, leaves, tolerance):

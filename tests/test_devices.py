@@ -1,17 +1,20 @@
 """Other people's machines: accelerators, launchers and file systems."""
 
 import errno
+import gc
 import os
 import stat
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from support import ROOT, WEIGHTS, assert_identical, python, quick_config, read, two_processes, whole_state
 
 from ddpm_hf import InputError, load_pipeline, train
-from ddpm_hf.runtime import devices
+from ddpm_hf.runtime import devices, graphs
 from ddpm_hf.runtime.graphs import Splitter
 
 
@@ -157,3 +160,21 @@ def test_each_librarys_words_for_running_out_shrink_the_batch(message):
         return 2 * x
 
     assert Splitter().run(double, torch.arange(7)).tolist() == list(range(0, 14, 2))
+
+
+def test_graphs_share_a_pool_record_without_collections_and_again_after_a_release(monkeypatch):
+    captures, cuda = [], MagicMock()
+    cuda.CUDAGraph.side_effect = MagicMock
+    cuda.graph.side_effect = lambda graph, pool, **rest: captures.append((graph, pool, gc.isenabled())) or nullcontext()
+    monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=cuda, clone=torch.clone, empty_like=torch.empty_like))
+    monkeypatch.setattr(graphs, "_side_stream", MagicMock())
+    first, second = (graphs.Graph(torch.device("cpu")) for _ in range(2))
+    for graph in [first, second] * (graphs.EAGER_CALLS + 2):
+        graph.run(torch.neg, torch.ones(2))
+    recorded = captures[0][0]
+    assert [capture[1:] for capture in captures] == [(None, False), (recorded.pool(), False)] and gc.isenabled()
+    assert recorded.replay.call_count == 2
+    graphs.release_graphs()
+    second.run(torch.neg, torch.ones(2))
+    assert captures[2][1] is None and second.is_recorded and not first.is_recorded
+    graphs.release_graphs()

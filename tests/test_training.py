@@ -279,3 +279,24 @@ def test_timed_checkpoints_come_every_ten_minutes_and_three_are_kept(pictures, t
     )
     train(quick_config(pictures, tmp_path, max_train_steps=13, tune=False, save_images_epochs=100))
     assert {path.name for path in tmp_path.glob("checkpoint-*")} == {"checkpoint-9", "checkpoint-12", "checkpoint-13"}
+
+
+def test_the_recorded_step_that_runs_out_of_memory_is_split_and_taken_again(pictures, tmp_path, monkeypatch):
+    options = {"mixed_precision": "no", "gradient_accumulation_steps": 2, "adam_epsilon": 1e-3}
+    train(quick_config(pictures, tmp_path / "roomy", **options))
+    sizes = []
+
+    def run(graph, function, inputs):
+        result = function(inputs)  # so that its gradients are in the buffer
+        sizes.extend([len(inputs.rows.x0)] if isinstance(inputs, tuple) else [])
+        if len(sizes) == 6 and sizes.append(None) is None:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return result
+
+    monkeypatch.setattr("ddpm_hf.training.step.can_record", lambda task: True)
+    monkeypatch.setattr(Graph, "run", run)
+    train(quick_config(pictures, tmp_path / "tight", **options))
+    assert sizes == [8] * 6 + [None] + [4] * 16
+    torch.testing.assert_close(
+        whole_state(tmp_path / "tight", 6), whole_state(tmp_path / "roomy", 6), atol=1e-4, rtol=1e-3
+    )

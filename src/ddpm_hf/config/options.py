@@ -116,7 +116,7 @@ class SamplingOptions(Options):
 
     sampler: str = option("fast", "how to sample; `ddpm` is the paper's chain", choices=[*SAMPLERS], group="sampling")
     num_inference_steps: int | None = option(
-        None, f"sampling steps (default: {_DEFAULT_STEPS}; 4 for an upscaler)", within=(1,)
+        None, f"sampling steps (default: {_DEFAULT_STEPS}; 2 for an upscaler)", within=(1,)
     )
     guidance_scale: float = option(1.0, "above 1, follow the class or condition more closely", within=(0,))
     autoguidance_scale: float | None = option(

@@ -57,7 +57,7 @@ def dinov2(
         model = AutoModel.from_pretrained(name, use_safetensors=True, cache_dir=cache_dir).eval()
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load {flag('dinov2_model')} {name}: {first_line(error)}") from error
-    identity = f"{fingerprint(model)} {dtype}"
+    identity = f"{fingerprint(model)} {dtype} {side}"
     model.to(device)
     mean, std = (torch.tensor(values, device=device).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
 

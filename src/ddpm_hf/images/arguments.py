@@ -84,8 +84,6 @@ def read_masks(sources: Given, images: Any, size: tuple[int, int]) -> Tensor:
         if isinstance(sources, np.ndarray) and sources.ndim == 3 and sources.shape[1:] == size:
             sources = sources[..., None]
         masks = as_unit_batch(sources)
-        if masks.max() == 1 / 255:  # uint8 that holds 0 and 1
-            masks = masks * 255
         sizes, allowed = [tuple(masks.shape[2:])], {size}
     else:
         listed = sources if isinstance(sources, list | tuple) else [sources]
@@ -98,7 +96,13 @@ def read_masks(sources: Given, images: Any, size: tuple[int, int]) -> Tensor:
     for height, width in set(sizes) - allowed:
         expected = " or ".join(f"{h}x{w}" for h, w in sorted(allowed))
         raise InputError(f"mask_image is {height}x{width} (height x width), but must be {expected} to fit the image")
-    return masks.mean(1, keepdim=True) >= 0.5
+    return is_white(masks)
+
+
+def is_white(masks: Tensor) -> Tensor:
+    """Turn masks (..., C, H, W) in [0, 1] into one boolean channel. In uint8 that holds only 0 and 1, 1 is white."""
+    white = 1 / 255 if masks.max() == 1 / 255 else 1
+    return masks.mean(-3, keepdim=True) >= white / 2
 
 
 def _size_of(source: Any, of_arrays: tuple[int, int]) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from .conditioning import Conditioning, Kind
 GIVEN = "given"
 REDUCTIONS = {"downscale2": 2, "downscale4": 4}
 HALVES = {"left": "right", "right": "left"}  # the condition's half of each picture, and the target's
-UPSCALING_STEPS = 4
+UPSCALING_STEPS = 2
 
 
 @dataclass(frozen=True)

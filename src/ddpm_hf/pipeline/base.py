@@ -377,6 +377,16 @@ class BasePipeline(diffusers.DDPMPipeline):
         return json.dumps(index, indent=2, sort_keys=True) + "\n"
 
 
+def count_pictures(batch_size: int, **given: Any) -> int:
+    """Return the number of pictures of a call, and check that each argument has one value or that many."""
+    sizes = {name: len(values) for name, values in given.items() if values is not None}
+    size = max(batch_size, *sizes.values()) if batch_size == 1 else batch_size
+    for name, count in sizes.items():
+        if count != size and (count != 1 or name == "latents"):
+            raise InputError(f"got {count} {name} for a batch_size of {size}")
+    return size
+
+
 def _load_beside(kind: Any, location: str, subfolder: str, options: dict[str, Any]) -> Any:
     """Load a part that is saved beside a model's index, or return None. `options` are those of `from_pretrained`."""
     download = {name: options[name] for name in DOWNLOAD_OPTIONS if name in options}

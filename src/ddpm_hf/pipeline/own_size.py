@@ -7,7 +7,8 @@ mask, resized to its own size. Pictures here are (C, H, W) floats in [0, 1], on 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import batched, product
+from functools import partial
+from itertools import batched, cycle, product
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError, flag
+from ..images import Given, read_each, sizes_of
+from ..images.arguments import is_white
+from ..images.reading import View
+from ..models.classes import as_list
 from ..models.pairing import luma
 from ..runtime.progress import progress_bar
-from .base import BasePipeline, Generators
+from .base import BasePipeline, Generators, count_pictures
 
 # In pixels of the result. Group norm gives each tile its own statistics, so neighbours fade into one another.
 TILE = 256
@@ -53,11 +58,58 @@ class Input:
         return parts[0], parts[1]
 
 
+def needs_resizing(pipe: BasePipeline, image: Given | None, condition: Given | None) -> bool:
+    """Tell whether any input has another size than the model's. A colouriser's result is always reworked."""
+    size, pairing = pipe.picture_shape[1:], pipe.pairing
+    if condition is None:
+        return bool(sizes_of(image) - {size})
+    if pairing is None:  # the call will say so
+        return False
+    return pairing.kind == "grey" or bool(sizes_of(image) - {size} or sizes_of(condition) - {pairing.shape(size)[1:]})
+
+
+def at_own_size(
+    pipe: BasePipeline,
+    call: partial[Any],
+    given: dict[str, Any],
+    batch_size: int,
+    generator: Generators,
+    class_labels: Any,
+    latents: Tensor | None,
+    output_type: str | None,
+) -> list[Tensor]:
+    """Return the results for the `given` images, masks and conditions. `call` draws at the model's size."""
+    pairing, ranges = pipe.pairing, pipe.encoding.ranges
+    readers: dict[str, Any] = {"image": (pipe.picture_shape[0], ranges), "mask_image": (1,)}
+    if pairing:
+        readers["condition_image"] = pairing.channels, pairing.ranges or ranges, View(map=pairing.map)
+    read = {name: None if value is None else read_each(value, *readers[name]) for name, value in given.items()}
+    labels = as_list(class_labels)
+    count = count_pictures(batch_size, class_labels=labels, latents=latents, **read)
+    inputs = _pair_up(pipe, count, *read.values())
+
+    def drawing(**fixed: Any) -> Callable[..., Tensor]:
+        return lambda **arguments: call(**fixed, **arguments)[0].cpu()
+
+    if given["image"] is not None or not pairing or pairing.factor == 1:
+        draw = drawing(generator=generator, class_labels=class_labels, latents=latents)
+        return _through_windows(pipe, inputs, draw, 1 - (call.keywords["strength"] or 0))
+    if latents is not None:
+        raise InputError(f"latents fit only a condition of the model's own size; or pass {flag('own_size', False)}")
+    pipe.noise_source(generator, count)  # to check their number
+    generators = generator if isinstance(generator, list) else [generator] * count
+    dtype = torch.uint8 if output_type == "pil" and not pipe.encoding.has_bands else torch.float32
+    return [
+        _through_tiles(pipe, each.condition, drawing(generator=source, class_labels=label), source, dtype)
+        for each, source, label in zip(inputs, generators, cycle(labels))
+    ]
+
+
 def resize(x: Tensor, size: Any, mode: str = "bicubic") -> Tensor:
     return x if x.shape[1:] == tuple(size) else F.interpolate(x[None], size, mode=mode, antialias=mode == "bicubic")[0]
 
 
-def through_windows(pipe: BasePipeline, inputs: list[Input], draw: Callable[..., Tensor], kept: float) -> list[Tensor]:
+def _through_windows(pipe: BasePipeline, inputs: list[Input], draw: Callable[..., Tensor], kept: float) -> list[Tensor]:
     """Return a result for each input. An edit gets the share `kept` of the detail that the model could not see."""
     size, pairing = pipe.picture_shape[1:], pipe.pairing
     windows = [each.window(size) for each in inputs]
@@ -96,7 +148,7 @@ def _coloured(grey: Tensor, picture: Tensor) -> Tensor:
     return torch.cat([grey + room * colour, picture[3:]])
 
 
-def through_tiles(
+def _through_tiles(
     pipe: BasePipeline, small: Any, draw: Callable[..., Tensor], generator: Generators, dtype: torch.dtype
 ) -> Tensor:
     """Enlarge one picture. The result is in uint8 or float32, and is all that grows with the picture."""
@@ -146,7 +198,7 @@ def _starts(whole: int, tile: int, overlap: int) -> list[int]:
     return np.linspace(0, whole - tile, count).round().astype(int).tolist()
 
 
-def pair_up(pipe: BasePipeline, count: int, *given: list[Tensor] | None) -> list[Input]:
+def _pair_up(pipe: BasePipeline, count: int, *given: list[Tensor] | None) -> list[Input]:
     """Join images, masks and conditions, of which there are none, one or `count`, and check that their sizes agree."""
     inputs = []
     for number in range(count):
@@ -160,7 +212,7 @@ def pair_up(pipe: BasePipeline, count: int, *given: list[Tensor] | None) -> list
                     f"{flag(name)} is {other.shape[1]}x{other.shape[2]} (height x width), but must have the shape of "
                     f"the image, {height}x{width}"
                 )
-        mask = None if mask is None else resize(mask.mean(0, keepdim=True), (height, width), "nearest-exact") >= 0.5
+        mask = None if mask is None else is_white(resize(mask, (height, width), "nearest-exact"))
         if condition is not None and factor == 1:
             condition = resize(condition, (height, width))
         inputs.append(Input(image, mask, condition, (height, width)))

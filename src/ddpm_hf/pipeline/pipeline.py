@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import cycle
 from typing import Any, cast
 
 import diffusers
@@ -17,8 +16,7 @@ from torch import Tensor
 from .. import samplers
 from ..config.options import SAMPLERS
 from ..errors import InputError, RunError, check_choice, check_range, flag
-from ..images import Given, read_batch, read_each, read_masks, sizes_of, to_unit
-from ..images.reading import View
+from ..images import Given, read_batch, read_masks, to_unit
 from ..models.classes import as_list, every_class
 from ..models.execution import Network, device_of
 from ..models.info import KEY
@@ -26,8 +24,8 @@ from ..samplers import Denoiser, Noise, Sampler, tuning
 from ..samplers.fast import Plan, default_plan, fast
 from ..scheduler import DDPMScheduler
 from . import figures
-from . import own_size as own
-from .base import BasePipeline, Generators
+from .base import BasePipeline, Generators, count_pictures
+from .own_size import at_own_size, needs_resizing
 
 OUTPUT_TYPES = ("pil", "np", "pt", "data")
 
@@ -77,7 +75,7 @@ class DDPMPipeline(BasePipeline):
         Args:
             batch_size: How many. Left at 1, it follows whichever other argument holds several.
             generator: The source of noise, or one for each picture.
-            num_inference_steps: Default: all T, or a distilled student's own, or 4 for an upscaler.
+            num_inference_steps: Default: all T, or a distilled student's own, or 2 for an upscaler.
             output_type: `pil`; `np`, (B, H, W, C) in [0, 1]; `pt`, (B, C, H, W) in [0, 1]; or `data`, as `np` but in
                 the training data's own type and range. A latent model also has `latent`, (B, *sample_shape).
             return_dict: If false, a tuple is returned.
@@ -112,14 +110,15 @@ class DDPMPipeline(BasePipeline):
         strength = _strength(strength, image, mask_image)
         name = self._sampler_name(sampler, steps, has_image=image is not None)
 
-        if own_size and output_type != "latent" and self._needs_resizing(image, condition_image):
+        # Inputs of other sizes are cut or resized, and come back through this call in the model's size.
+        if own_size and output_type != "latent" and needs_resizing(self, image, condition_image):
             options: dict[str, Any] = {"sampler": sampler, "precision": precision, "guidance_scale": guidance_scale}
             options |= {"autoguidance_scale": autoguidance_scale, "resamples": resamples, "own_size": False}
             options |= {"callback_on_step_end": callback_on_step_end, "strength": None if image is None else strength}
             options |= {"callback_on_step_end_tensor_inputs": callback_on_step_end_tensor_inputs}
             call = partial(self, num_inference_steps=steps, output_type="pt", **options)
             inputs = {"image": image, "mask_image": mask_image, "condition_image": condition_image}
-            results = self._at_own_size(call, inputs, batch_size, generator, class_labels, latents, output_type)
+            results = at_own_size(self, call, inputs, batch_size, generator, class_labels, latents, output_type)
             return self._output_each(results, output_type, return_dict)
 
         # The original stays in float64 on the host, so that kept pixels return exactly.
@@ -127,7 +126,7 @@ class DDPMPipeline(BasePipeline):
         mask = None if mask_image is None else read_masks(mask_image, image, self.picture_shape[1:])
         conditions = self.read_conditions(condition_image)
         given = {"class_labels": as_list(class_labels), "condition_image": conditions, "latents": latents}
-        count = _batch_size(batch_size, image=original, mask_image=mask, **given)
+        count = count_pictures(batch_size, image=original, mask_image=mask, **given)
         pairing = self.pairing
         shape: tuple[int, ...] = count, *self.sample_shape
         if pairing and conditions is not None:
@@ -137,11 +136,8 @@ class DDPMPipeline(BasePipeline):
         if autoguidance_scale is None:
             autoguidance_scale = default_scale(self, name)
         noise = self.noise_source(generator, count)
-        x = (
-            noise(torch.empty(shape, device="meta"))
-            if latents is None
-            else latents.to(self.execution_device, torch.float32)
-        )
+        x = noise(torch.empty(shape, device="meta")) if latents is None else latents
+        x = x.to(self.execution_device, torch.float32)
         # An edit would be led to a cluster that is not its picture's. Unguided samplers give stock's pictures.
         is_new = strength == 1 and mask is None
         has_cluster = is_new and (name == "fast" or autoguidance_scale != 1 or self.student_steps)
@@ -219,53 +215,6 @@ class DDPMPipeline(BasePipeline):
     bits_per_dim = figures.bits_per_dim
     plot_rate_distortion = figures.plot_rate_distortion
     plot_loss = staticmethod(figures.plot_loss)
-
-    def _needs_resizing(self, image: Given | None, condition: Given | None) -> bool:
-        """Tell whether any input has another size than the model's. A colouriser's result is always reworked."""
-        size, pairing = self.picture_shape[1:], self.pairing
-        if not pairing or condition is None:
-            return condition is None and bool(sizes_of(image) - {size})
-        return pairing.kind == "grey" or bool(
-            sizes_of(image) - {size} or sizes_of(condition) - {pairing.shape(size)[1:]}
-        )
-
-    def _at_own_size(
-        self,
-        call: partial[Any],
-        given: dict[str, Any],
-        batch_size: int,
-        generator: Generators,
-        class_labels: Any,
-        latents: Tensor | None,
-        output_type: str | None,
-    ) -> list[Tensor]:
-        """Return (C, H, W) results in [0, 1] or uint8. `call` draws at the model's size."""
-        pairing, ranges = self.pairing, self.encoding.ranges
-        readers: dict[str, Any] = {"image": (self.picture_shape[0], ranges), "mask_image": (1,)}
-        if pairing:
-            readers["condition_image"] = pairing.channels, pairing.ranges or ranges, View(map=pairing.map)
-        read = {name: None if value is None else read_each(value, *readers[name]) for name, value in given.items()}
-        if read["mask_image"]:
-            read["mask_image"] = [mask * 255 if mask.max() == 1 / 255 else mask for mask in read["mask_image"]]
-        labels = as_list(class_labels)
-        count = _batch_size(batch_size, class_labels=labels, latents=latents, **read)
-        inputs = own.pair_up(self, count, *read.values())
-
-        def drawing(**fixed: Any) -> Callable[..., Tensor]:
-            return lambda **arguments: call(**fixed, **arguments)[0].cpu()
-
-        if given["image"] is not None or not pairing or pairing.factor == 1:
-            draw = drawing(generator=generator, class_labels=class_labels, latents=latents)
-            return own.through_windows(self, inputs, draw, 1 - (call.keywords["strength"] or 0))
-        if latents is not None:
-            raise InputError(f"latents fit only a condition of the model's own size; or pass {flag('own_size', False)}")
-        self.noise_source(generator, count)  # to check their number
-        generators = generator if isinstance(generator, list) else [generator] * count
-        dtype = torch.uint8 if output_type == "pil" and not self.encoding.has_bands else torch.float32
-        return [
-            own.through_tiles(self, each.condition, drawing(generator=source, class_labels=label), source, dtype)
-            for each, source, label in zip(inputs, generators, cycle(labels))
-        ]
 
     def _output_each(self, results: list[Tensor], kind: str | None, as_dict: bool) -> ImagePipelineOutput | tuple[Any]:
         """Return results that may differ in size: as one array if they do not, and otherwise as a list."""
@@ -377,13 +326,3 @@ def _strength(asked: float | None, image: Given | None, mask: Given | None) -> f
         return 0.5 if image is not None and mask is None else 1.0
     check_range("strength", asked, 0, 1)
     return asked
-
-
-def _batch_size(asked: int, **given: Any) -> int:
-    """Return the number of pictures, and check that each argument has one value or that many."""
-    sizes = {name: len(values) for name, values in given.items() if values is not None}
-    size = max(asked, *sizes.values()) if asked == 1 else asked
-    for name, count in sizes.items():
-        if count != size and (count != 1 or name == "latents"):
-            raise InputError(f"got {count} {name} for a batch_size of {size}")
-    return size

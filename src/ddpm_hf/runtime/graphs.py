@@ -24,7 +24,7 @@ EAGER_CALLS = 2
 
 class Recording(NamedTuple):
     graph: Any
-    stream: Any  # that replays it
+    stream: tuple[int, int]  # the one that replays it
     inputs: list[Tensor]
     output: Tensor
 
@@ -38,6 +38,11 @@ def release_graphs() -> None:
     """Give the memory of all graphs back. Each is recorded again when it is next used."""
     with _lock:
         _recordings.clear()
+
+
+def _current_stream() -> tuple[int, int]:
+    stream = torch.cuda.current_stream()
+    return stream.device_index, stream.cuda_stream
 
 
 @cache
@@ -68,7 +73,7 @@ class Graph:
                 output = self._run_aside(function, arguments)
                 self.calls += 1
                 return output
-            if not self.is_recorded or _recordings[self].stream != torch.cuda.current_stream():
+            if not self.is_recorded or _recordings[self].stream != _current_stream():
                 _recordings[self] = self._record(function, arguments)
             graph, _, inputs, output = _recordings[self]
             result = torch.empty_like(output)  # first, so that memory cannot run out once the graph has had its effect
@@ -88,7 +93,7 @@ class Graph:
             main.wait_stream(side)
 
     def _record(self, function: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Recording:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph, stream = torch.cuda.CUDAGraph(), _current_stream()
         inputs = map_tensors(torch.clone, arguments)
         sharing = [other.graph for other in _recordings.values() if other.stream == stream]
         pool = sharing[0].pool() if sharing else None
@@ -96,7 +101,9 @@ class Graph:
         gc.disable()  # a collection that freed another graph would spoil this one (pytorch#161037)
         try:
             # `thread_local` lets other threads, such as NCCL's watchdog, go on using CUDA meanwhile.
-            with torch.cuda.graph(graph, pool, _side_stream(self.device), capture_error_mode="thread_local"):
+            with torch.cuda.graph(
+                graph, pool=pool, stream=_side_stream(self.device), capture_error_mode="thread_local"
+            ):
                 output = function(*inputs)
         finally:
             if was_collecting:

@@ -15,8 +15,7 @@ from . import kernels
 
 # The best of a sweep on an H100.
 SLAB_CHANNELS, TILE_VALUES, WARPS = 32, 2048, 4
-# Kernels compile slowly for wider slabs than this, and anew for each number of groups in a slab above that.
-MAX_SLAB_CHANNELS, MIN_GROUPS = 128, 16
+MAX_SLAB_CHANNELS = 128  # unless one group is wider; the kernels rely on that
 # A picture's pixels are split into chunks only while there are too few programs to fill a large GPU.
 MIN_PROGRAMS, MAX_CHUNKS = 256, 32
 ADD_ROWS, ADD_COLUMNS = 32, 64
@@ -41,14 +40,13 @@ def _run_norm(kernel: Any, x: Tensor, *tensors: Tensor, groups: int, **options: 
     pixels, group = height * width, channels // groups
     slab = _slab(channels, group)
     columns = 1 << (slab - 1).bit_length()
-    groups = max(MIN_GROUPS, 1 << (slab // group - 1).bit_length())
     rows = max(1, TILE_VALUES // columns)
     slabs = batch * channels // slab
     span = max(4 * rows, math.ceil(pixels / min(MAX_CHUNKS, math.ceil(MIN_PROGRAMS / slabs))))
     chunks = math.ceil(pixels / span)
     sums = x.new_empty((batch, chunks, 3, channels), dtype=torch.float32)
     options |= {"pixels": pixels, "channels": channels, "span": span, "slab": slab, "group": group}
-    options |= {"ROWS": rows, "GROUPS": groups, "COLUMNS": columns, "num_warps": WARPS, "enable_fp_fusion": True}
+    options |= {"ROWS": rows, "COLUMNS": columns, "num_warps": WARPS, "enable_fp_fusion": True}
     for sums_pass, apply_pass in [(1, 1)] if chunks == 1 else [(1, 0), (0, 1)]:
         kernel[slabs, chunks](x, *tensors, sums, sums_pass=sums_pass, apply_pass=apply_pass, **options)
     return sums

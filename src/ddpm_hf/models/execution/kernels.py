@@ -45,18 +45,21 @@ def _over_chunks(sums, stride, exists):
 
 
 @triton.jit
-def _group_mean(sums, group, pixels, GROUPS: tl.constexpr, COLUMNS: tl.constexpr):
+def _group_mean(sums, group, pixels, COLUMNS: tl.constexpr):
     """From each channel's sum over the pixels to the mean of its group."""
-    is_member = tl.arange(0, GROUPS)[:, None] == tl.arange(0, COLUMNS)[None, :] // group
-    totals = tl.sum(tl.where(is_member, sums[None, :], 0.0), 1)
-    return tl.sum(tl.where(is_member, totals[:, None], 0.0), 0) / pixels / group
+    if COLUMNS > 128:  # so wide a slab is one group, and the square below would take minutes to compile
+        totals = tl.zeros_like(sums) + tl.sum(sums, 0)
+    else:
+        number = tl.arange(0, COLUMNS) // group
+        totals = tl.sum(tl.where(number[:, None] == number[None, :], sums[None, :], 0.0), 1)
+    return totals / pixels / group
 
 
 @triton.jit(do_not_specialize=_ANY_VALUE)
 def norm_forward(
     x, shift, weight, bias, y, moments, sums, eps,
     pixels, channels, span, slab, group, shift_stride, has_shift, silu, sums_pass, apply_pass,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """y = silu(norm(x + shift)). Writes `moments` (B, 2, C) for the gradient; `sums` (B, chunks, 3, C) is scratch."""
     channel, exists, start, count = _place(pixels, channels, span, slab, COLUMNS)
@@ -79,8 +82,8 @@ def norm_forward(
         total = _over_chunks(sums, 3 * channels, exists)
         total_square = _over_chunks(sums + channels, 3 * channels, exists)
     if apply_pass:
-        mean = _group_mean(total, group, pixels, GROUPS, COLUMNS)
-        variance = tl.maximum(_group_mean(total_square, group, pixels, GROUPS, COLUMNS) - mean * mean, 0.0)
+        mean = _group_mean(total, group, pixels, COLUMNS)
+        variance = tl.maximum(_group_mean(total_square, group, pixels, COLUMNS) - mean * mean, 0.0)
         rstd = tl.rsqrt(variance + eps)
         tl.store(moments + picture * 2 * channels + channel, added - mean, exists)
         tl.store(moments + (picture * 2 + 1) * channels + channel, rstd, exists)
@@ -111,7 +114,7 @@ def _before_silu(x, of_y, inside, recentre, rstd, scale, offset, silu):
 def norm_backward(
     x, of_y, weight, bias, of_x, moments, sums,
     pixels, channels, span, slab, group, silu, sums_pass, apply_pass,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Writes `of_x`, and into `sums` (B, chunks, 3, C) each chunk's gradient of the bias, weight and shift."""
     channel, exists, start, count = _place(pixels, channels, span, slab, COLUMNS)
@@ -141,8 +144,8 @@ def norm_backward(
         of_weight = _over_chunks(sums + channels, 3 * channels, exists)
     if apply_pass:
         # The group's mean pulls every pixel back by a constant, and its variance in proportion to the pixel.
-        constant = _group_mean(scale * of_bias, group, pixels, GROUPS, COLUMNS)
-        slope = _group_mean(scale * of_weight, group, pixels, GROUPS, COLUMNS)
+        constant = _group_mean(scale * of_bias, group, pixels, COLUMNS)
+        slope = _group_mean(scale * of_weight, group, pixels, COLUMNS)
         of_shift = tl.zeros((ROWS, COLUMNS), tl.float32)
         for row in range((count - 1) // ROWS * ROWS, -1, -ROWS):
             offsets, inside = _tile(row, count, channels, channel, exists, ROWS)
