@@ -38,6 +38,7 @@ WRITERS = {
     "stack": (lambda folder, x: np.save(folder / "all", x), True),
     "stack, bands first": (lambda folder, x: np.savez(folder / "all", x=first(x)), True),
     "arrays, bands first": (each(lambda path, x: np.save(path, first(x))), False),
+    "arrays, bands last": (each(np.save), None),
     "interleaved": (
         each(lambda path, x: tifffile.imwrite(f"{path}.tif", x, planarconfig="contig", photometric=1)),
         True,
@@ -66,10 +67,14 @@ WRITERS = {
 def test_every_holder_gives_the_values_back_band_by_band(writer, bands, tmp_path):
     (write, is_plain), x = WRITERS[writer], field(5, bands)
     write(tmp_path, x)
-    if not is_plain:
+    is_plain = bands in (3, 4) if is_plain is None else is_plain
+    if not is_plain and writer != "arrays, bands last":
         with pytest.raises(InputError, match=f"channels={bands}.*channels=1"):
             read(train_data_dir=tmp_path)
         assert len(read(train_data_dir=tmp_path, channels=1)) == 5 * bands
+    elif not is_plain:
+        with pytest.raises(InputError, match=f"channels={bands}|channels=1"):
+            read(train_data_dir=tmp_path)
     found = values_of(train_data_dir=tmp_path, channels=None if is_plain else bands)
     assert np.abs((found - x) / SCALES[:bands]).max() < 1e-5
 

@@ -81,12 +81,9 @@ def inspect(config: InspectOptions) -> Report:
             folder.check_room(stems, config.overwrite_output_dir)
         pictures = prepare(source, config, choose_size(source, config), config.channels)
         chosen, columns = class_grid(pictures)
-        cells = [
-            to_pil(
-                pictures.batch(np.array([index])) if index >= 0 else torch.ones(1, *pictures.shape), pictures.has_bands
-            )[0]
-            for index in chosen
-        ]
+        blank = torch.ones(1, *pictures.shape)
+        singles = (pictures.batch(np.array([index])) if index >= 0 else blank for index in chosen)
+        cells = [to_pil(single, pictures.has_bands)[0] for single in singles]
         if source.pairing:  # each condition stands before its picture
             pairs = with_conditions(TrainingSet(source, pictures, chosen, pictures, chosen), config)
             conditions = resized(pairs.conditions_of(source.pairing, chosen.clip(min=0)), pictures.size)

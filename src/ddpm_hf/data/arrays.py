@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from .splits import SPLIT_NAMES
 
 # Files that all hold the same few planes may each be one picture's bands.
 FEW_PLANES = 32
+FEW_CLASSES = 3
 # A folder of single pictures has more arrays than this. Fewer may be matrices with a flattened picture in each row.
 FEW_MATRICES = 16
 LEAST_FLAT_SIDE = 8
@@ -27,18 +29,20 @@ def is_one_picture(shape: Shape, channels: int | None) -> bool:
     return shape[2] in (*CHANNEL_COUNTS, channels) or shape[0] == channels
 
 
-def check_planes(name: str, shapes: Sequence[Shape], channels: int | None) -> None:
-    """Refuse stacks such as `name` whose planes may as well be bands, unless `channels` has settled that."""
-    if channels or len(shapes) < 2:
+def check_planes(stacks: dict[str, Shape], channels: int | None) -> None:
+    """Refuse stacks whose planes may as well be bands, unless `channels` has settled that."""
+    if channels or not stacks:
         return
-    firsts, lasts = ({shape[axis] for shape in shapes} for axis in (0, -1))
-    is_thin = all(2 * shape[-1] < min(shape[:2]) for shape in shapes)
-    for counts in [lasts] * is_thin + [firsts]:
+    shapes = list(stacks.values())
+    axes = [-1] * all(2 * last < min(first, middle) or last < first == middle for first, middle, last in shapes)
+    # A lone stack is the data, and a few that differ in more than a number are named for their classes.
+    names = {re.sub(r"[\W\d_]+", "", Path(name).stem) for name in stacks}
+    axes += [0] * (len(stacks) > 1 and (len(names) == 1 or len(names) > FEW_CLASSES))
+    for counts in ({shape[axis] for shape in shapes} for axis in axes):
         if len(counts) == 1 and 1 < (count := min(counts)) <= FEW_PLANES:
             raise InputError(
-                f"{name} has the shape {shapes[0]}, as {len(shapes) - 1:,} other files do. If each is one picture with "
-                f"{count} bands, pass {flag('channels', count)}. If each is a stack of grey pictures, pass "
-                f"{flag('channels', 1)}"
+                f"{next(iter(stacks))} has the shape {shapes[0]}. If such a file is one picture with {count} bands, "
+                f"pass {flag('channels', count)}. If it is a stack of grey pictures, pass {flag('channels', 1)}"
             )
 
 

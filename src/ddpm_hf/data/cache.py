@@ -98,10 +98,8 @@ class Pictures:
             places = (self.extents[indices] - self.size) // self.step + 1
             shares = 0.5 if positions is None else positions.reshape(len(indices), -1)
             corners = (places * shares).astype(int) * self.step
-            crops = (
-                self.whole(at)[top : top + height, left : left + width] for at, (top, left) in zip(indices, corners)
-            )
-            pixels = np.stack(list(crops))
+            wholes = map(self.whole, indices)
+            pixels = np.stack([x[top : top + height, left : left + width] for x, (top, left) in zip(wholes, corners)])
         return torch.from_numpy(np.ascontiguousarray(pixels[..., : self.channels]))
 
     def whole(self, index: int) -> np.ndarray:
@@ -276,6 +274,7 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
             f"{folder.parent}; lower {flag('resolution')} or choose another {flag('cache_dir')}"
         )
     threads = config.dataloader_num_workers or min(MAX_THREADS, os.cpu_count() or 1)
+    decode = partial(layout.decode, source.pairing.factor if source.pairing else 1)
     extents, hashes, kept = np.empty((len(source), 2), np.int32), np.empty(len(source), np.uint64), 0
     digest, grey, damaged, survey, rows = xxhash.xxh3_128(), True, list[tuple[int, str]](), Survey(), iter(source.rows)
     with (
@@ -285,9 +284,7 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
     ):
         while batch := list(islice(rows, 4 * threads * ROWS_PER_TASK)):
             tasks = [batch[start : start + ROWS_PER_TASK] for start in range(0, len(batch), ROWS_PER_TASK)]
-            for results, seen in pool.map(
-                partial(layout.decode, source.pairing.factor if source.pairing else 1), tasks
-            ):
+            for results, seen in pool.map(decode, tasks):
                 for kind, extremes in seen.seen.items():
                     survey.add(kind, *extremes)
                 for pixels in results:

@@ -19,7 +19,7 @@ from ..images.decoding import DECODER_ERRORS, Page, list_pages, sniff
 from ..runs.names import BOOKKEEPING, INDEX, RUN_MARKER
 from ..runs.pictures import our_pictures
 from .archives import MAX_BYTES_IN_MEMORY, TAR_SUFFIXES, TIFF_SUFFIXES, UNZIP_ERRORS, Archive, reading
-from .arrays import FEW_PLANES, Shape, check_matrices, check_planes, is_one_picture, name_columns
+from .arrays import Shape, check_matrices, check_planes, is_one_picture, name_columns
 from .rows import Row, Rows
 from .splits import split_by_name, split_words
 
@@ -130,12 +130,8 @@ class Found:
     load: Callable[[str, str], np.ndarray] = field(default_factory=lambda: lru_cache(OPEN_ARRAYS)(_load))
 
     def check_axes(self) -> None:
-        """Refuse arrays and TIFFs that could be read in two ways. Files that are named for their classes are stacks."""
-        if (
-            len({re.sub(r"[\W\d_]+", "", Path(name).stem) for name in self.stacks}) == 1
-            or len(self.stacks) > FEW_PLANES
-        ):
-            check_planes(next(iter(self.stacks)), [*self.stacks.values()], self.channels)
+        """Refuse arrays and TIFFs that could be read in two ways."""
+        check_planes(self.stacks, self.channels)
         if self.matrices and len(self.matrices) == len(self.items):
             check_matrices(next(iter(self.matrices)), [*self.matrices.values()])
 

@@ -20,11 +20,10 @@ from .splits import shared_depth
 
 LABEL_COLUMNS = ("label", "cls")
 MAX_CLASSES = 25_000
-BESIDE = "/beside"
+BESIDE = "/beside"  # the column of a picture that is only another's partner
 PARTNERS = "/partners"  # in a record: the other pictures that its row names, by column
-_STORED_BY_STYLEGAN = re.compile(
-    r"\d{5}/img\d{8}\.\w+$"
-)  # its folders hold a thousand pictures each, and are no classes
+# StyleGAN's folders hold a thousand pictures each, and are no classes.
+_STORED_BY_STYLEGAN = re.compile(r"\d{5}/img\d{8}\.\w+$")
 
 
 def label_items(
@@ -237,7 +236,7 @@ def are_classes(column: str, labels: Sequence[Any], is_asked: bool, is_needed: b
     """Tell classes from measurements, which have fractions. If those repeat, naming their column makes them classes."""
     present = [str(label) for label in labels if label is not None]
     try:
-        fractions = [label for label in sorted(set(present)) if float(label) % 1]
+        fractions = [label for label in sorted(set(present)) if float(label) % 1 > 0]
     except ValueError:
         return True
     repeat = 2 * len(set(present)) <= len(present)

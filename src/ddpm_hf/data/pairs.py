@@ -161,11 +161,8 @@ def _kind_of_map(conditions: list[np.ndarray]) -> str | None:
     """Return "ids" or "colours" if the conditions are maps of classes."""
     counts = []
     for values in conditions:
-        if (
-            values.dtype.kind == "f"
-            or values.shape[2] > 4
-            or (values[:, 1:] == values[:, :-1]).all(2).mean() < MAP_EVENNESS
-        ):
+        is_even = (values[:, 1:] == values[:, :-1]).all(2).mean() >= MAP_EVENNESS
+        if values.dtype.kind == "f" or values.shape[2] > 4 or not is_even:
             return None
         counts.append(len(np.unique(values.astype(np.int64) @ 2 ** (16 * np.arange(values.shape[2])))))
     if not counts or max(counts) not in MAP_VALUES:

@@ -153,14 +153,9 @@ class _Folder:
     def _splits(self, names: list[str]) -> Openers:
         card = read_card(self.root, names, self.config.dataset_config_name)
         if pattern := self.config.data_files:
-            # As in a shell, `**/` also stands for no folder at all.
-            if not (
-                files := [
-                    name
-                    for name in names
-                    if any(fnmatchcase(name, each) for each in (pattern, pattern.replace("**/", "")))
-                ]
-            ):
+            patterns = pattern, pattern.replace("**/", "")  # as in a shell, that also stands for no folder at all
+            files = [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
+            if not files:
                 raise InputError(f"no file in {self.location} matches {flag('data_files', pattern)}")
             card = Card(files, None, card.class_names)
         if SAVED_DATASET_FILES.intersection(names) and any(name.endswith(".arrow") for name in names):

@@ -40,11 +40,8 @@ class PictureStream:
         can_degrade = pairing and pairing.window and pictures.rows.dtype == np.uint8 and pictures.channels in (1, 3)
         self.degraded_share = degraded_share if can_degrade and not self.conditions else 0
         self.resident: Tensor | None = None
-        is_plain = (
-            pictures.rows.dtype == np.uint8
-            and (pictures.extents == pictures.size).all()
-            and not (self.latents or can_degrade)
-        )
+        is_plain = pictures.rows.dtype == np.uint8 and bool((pictures.extents == pictures.size).all())
+        is_plain = is_plain and not (self.latents or can_degrade)
         if device.type == "cuda" and is_plain and pictures.rows.nbytes < torch.cuda.mem_get_info(device)[0] / 8:
             self.resident = pictures.pixels(np.arange(len(pictures))).to(device)
 

@@ -137,9 +137,8 @@ class DenoisingTask(Task):
             pipeline.guide = None
         steps = config.max_train_steps or math.inf
         guides = 1 if from_source else (steps >= FIRST_STEP) + (steps >= 2 * FIRST_STEP)
-        keeps_a_state = not config.allow_copies and steps >= max(
-            LEAST_GAP, self.guard.first_images / config.pictures_per_step
-        )
+        first_check = max(LEAST_GAP, self.guard.first_images / config.pictures_per_step)
+        keeps_a_state = not config.allow_copies and steps >= first_check
         self.further_networks = guides * config.autoguidance + keeps_a_state
 
     def batch(self, step: int, images_seen: int, slot: int) -> Batch:
@@ -163,9 +162,8 @@ class DenoisingTask(Task):
             generator = addressed_generator(Purpose.AUGMENTATION, config.seed, step, slot)
             parameters = augmentation.draw_parameters(size, augmentation.chance_after(epochs), generator)
             x0 = augmentation.augment(x0, parameters)
-            image = (
-                None if given.image is None else augmentation.augment(resized(given.image, x0.shape[2:]), parameters)
-            )
+            image = None if given.image is None else resized(given.image, x0.shape[2:])
+            image = None if image is None else augmentation.augment(image, parameters)
             given = given._replace(image=image, augmentation=send(parameters, self.device))
         if pairing:
             x0, image = pairing.prepare(x0, given.image)
@@ -255,10 +253,8 @@ class DenoisingTask(Task):
             tuning.evaluations_to_tune(tuning.DEFAULT_STEP_COUNTS, tuning.DEFAULT_PICTURES)
             * self._seconds_per_evaluation
         )
-        if (
-            not (self.config.tune or (self.config.tune is None and cost < TUNING_SHARE * seconds))
-            or self.pipeline.default_steps
-        ):
+        is_wanted = cost < TUNING_SHARE * seconds if self.config.tune is None else self.config.tune
+        if not is_wanted or self.pipeline.default_steps:  # an upscaler's few steps have nothing to fit
             return False
         logger.info("Fitting the fast sampler")
         pairing, indices = self.pipeline.pairing, self.data.indices[: tuning.DEFAULT_PICTURES]

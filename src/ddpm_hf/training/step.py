@@ -108,9 +108,8 @@ class Stepper:
         """Run a micro-batch forwards and backwards, and return its share of the step's loss."""
         with exact_fp32(self.task.dtype, self.task.device):
             if self.graphed:
-                return self.graphed.backward(
-                    self._backward, batch, (self.task.phase, self.micro_batches), can_record(self.task)
-                )
+                phase = self.task.phase, self.micro_batches
+                return self.graphed.backward(self._backward, batch, phase, can_record(self.task))
             return self._backward(batch)
 
     def _backward(self, batch: Batch) -> Tensor:
