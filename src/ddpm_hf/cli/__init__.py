@@ -26,7 +26,7 @@ from .short_help import SCREENS
 
 # How long an idle OpenMP thread spins before it sleeps. The default of 300,000 takes the core that another thread
 # needs whenever the computer has other work.
-SPINS = "10000"
+SPINS = "500"
 MODEL = {"metavar": "MODEL", "help": "a Hub id, a model folder, a run folder or one of its checkpoints"}
 DATA = {"metavar": "DATA", "nargs": "?", "help": "short for --dataset_name, which takes folders too"}
 
