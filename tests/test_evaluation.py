@@ -263,3 +263,12 @@ def test_a_summary_pays_for_the_guide_only_if_it_is_used(options, count, pipe, s
     data = write_pictures(tmp_path, 70)
     config = EvaluationConfig(train_data_dir=data, dinov2_model=small_dino, num_inference_steps=1, **options)
     assert evaluate(pipe, config)["copies"]["count"] == count
+
+
+@pytest.mark.parametrize(("metrics", "name"), [(None, "a local DINOv2 at 112 pixels"), ("fd_dinov2", "a local DINOv2")])
+def test_a_summary_says_that_its_features_are_the_quick_ones(metrics, name, pipe, small_dino, tmp_path):
+    data = write_pictures(tmp_path, 12)
+    config = EvaluationConfig(
+        train_data_dir=data, dinov2_model=small_dino, num_images=4, num_inference_steps=1, metrics=metrics
+    )
+    assert evaluate(pipe, config)["fd_dinov2"]["feature_network"] == name

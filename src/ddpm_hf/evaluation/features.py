@@ -19,6 +19,7 @@ from ..runtime.graphs import Splitter
 from ..runtime.names import locate
 
 DINO_SIDE = 224  # as in Stein et al. 2023
+QUICK_DINO_SIDE = 112  # which takes a quarter of the time
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 UNPUBLISHED = "{} is not known to be the published feature network"
@@ -68,7 +69,8 @@ def dinov2(
             return model((x - mean) / std).pooler_output
 
     public_name = "a local DINOv2" if is_local else name
-    caveats = [] if name == PUBLISHED_DINO else [UNPUBLISHED.format(public_name)]
+    public_name += "" if side == DINO_SIDE else f" at {side} pixels"
+    caveats = [] if (name, side) == (PUBLISHED_DINO, DINO_SIDE) else [UNPUBLISHED.format(public_name)]
     if dtype != torch.float32:
         caveats.append("published features are computed in fp32, which the precision setting can ask for")
     return FeatureNetwork(public_name, identity, caveats, encode, device)

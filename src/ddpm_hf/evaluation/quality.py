@@ -24,7 +24,15 @@ from ..runtime.processes import Processes
 from ..runtime.storage import cache_root, new_cache_folder
 from . import statistics
 from .copies import COPY_RATIOS, CopyDetector
-from .features import INCEPTION_FEATURES, PICTURES_AT_ONCE, FeatureNetwork, dinov2, inception
+from .features import (
+    DINO_SIDE,
+    INCEPTION_FEATURES,
+    PICTURES_AT_ONCE,
+    QUICK_DINO_SIDE,
+    FeatureNetwork,
+    dinov2,
+    inception,
+)
 from .samples import Measured, Samples, Scoring, Tick, over_pictures
 
 PUBLISHED_COUNT = 50_000
@@ -41,7 +49,8 @@ def load_networks(config: EvaluationConfig, device: torch.device, has_classes: b
         networks.append((inception(config.inception_weights, device), names))
     if names := [name for name in config.names if name in DINO_METRICS and (has_classes or name != "class_accuracy")]:
         dtype = compute_dtype(config.precision, device)
-        networks.append((dinov2(config.dinov2_model or PUBLISHED_DINO, device, dtype), names))
+        side = DINO_SIDE if config.metrics else QUICK_DINO_SIDE
+        networks.append((dinov2(config.dinov2_model or PUBLISHED_DINO, device, dtype, side), names))
     return networks
 
 

@@ -23,7 +23,7 @@ from .samples import Measured, Scoring, describe_data, of_folder, of_model
 from .statistics import NEIGHBOURS
 
 # A summary's size follows from what two CPU cores take, and not from a clock, so that scores repeat.
-SAMPLING_SECONDS = 25
+SAMPLING_SECONDS = 12
 SUMMARY_STEPS = 20
 SECONDS_PER_PARAMETER_AND_PIXEL = 4e-13  # for one step
 SECONDS_PER_DECODED_PIXEL = 1e-5

@@ -13,7 +13,7 @@ from ..config.sampling import SMALL_DINO
 from ..config.training import TrainConfig
 from ..data.training_set import TrainingSet
 from ..errors import InputError, flag
-from ..evaluation.features import PICTURES_AT_ONCE, dinov2
+from ..evaluation.features import PICTURES_AT_ONCE, QUICK_DINO_SIDE, dinov2
 from ..evaluation.samples import Tick, over_pictures
 from ..models.clusters import Clusters
 from ..pipeline.pipeline import DDPMPipeline
@@ -30,7 +30,6 @@ MEAN_SIZE = 32
 LEAST_SIZE = 16
 MAX_CLUSTERS = 128
 ITERATIONS = 25
-FEATURE_SIDE = 112  # half of DINOv2's own, for a quarter of the time
 
 
 def with_clusters(data: TrainingSet, pipeline: DDPMPipeline, run: Run[TrainConfig]) -> TrainingSet:
@@ -71,7 +70,7 @@ def _features(data: TrainingSet, indices: np.ndarray, run: Run[TrainConfig]) -> 
     name = config.dinov2_model or SMALL_DINO
     failures = []
     try:
-        network = dinov2(name, processes.device, bf16_or_fp32(processes.device), FEATURE_SIDE, config.cache_dir)
+        network = dinov2(name, processes.device, bf16_or_fp32(processes.device), QUICK_DINO_SIDE, config.cache_dir)
     except InputError as error:
         failures.append(str(error))
     if failures := processes.gather(failures):
