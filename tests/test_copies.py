@@ -337,7 +337,7 @@ def test_a_run_tells_how_it_is_going_in_plain_lines(tmp_path, capsys, monkeypatc
     for told in ("Step 0: held-out loss", "Training: ", "checkpoint-6", "new preview"):
         assert told in text
     size = sum(path.stat().st_size for path in (tmp_path / "a/checkpoint-12").rglob("*")) / 1e6
-    assert 1 / 1.5 < int(re.search(r"a checkpoint takes about (\d+) MB", text)[1]) / size < 1.5
+    assert 1 / 1.5 < int(re.search(r"checkpoints grow to about (\d+) MB", text)[1]) / size < 1.5
     assert "is not copying" in text and "\r" not in text and "\x1b" not in text
     assert json.loads((tmp_path / "a/log.jsonl").read_text().splitlines()[0]).keys() == {"step", "held_out_loss"}
     shutil.copytree(tmp_path / "a", tmp_path / "b")

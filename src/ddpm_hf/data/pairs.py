@@ -137,7 +137,7 @@ def paired(source: Source, pairing: Pairing | None, config: DataConfig) -> Sourc
         sides = [prepare(replace(side, view=View()), config, (4, 4), None) for side in (source, source.conditions)]
         if skipped := sorted({row for side in sides for row in side.skipped}):
             note = f"{len(skipped):,} pairs are skipped, as damaged: {some(sides[0].damaged + sides[1].damaged)}"
-            source = replace(source.select(np.delete(np.arange(len(source)), skipped), f"without {skipped}"))
+            source = source.select(np.delete(np.arange(len(source)), skipped), f"without {skipped}")
             source = replace(source, notes=[*source.notes, note])
     return source
 

@@ -149,7 +149,7 @@ class Trainer:
         kept = self._checkpoint_limit or "all"
         shared = "beside two copies of the autoencoder in all, " * self.task.pipeline.is_latent
         logger.info(
-            f"Disk: a checkpoint takes about {size:,} MB, {shared}and {kept} are kept. Free: {free // 10**6:,} MB"
+            f"Disk: checkpoints grow to about {size:,} MB, {shared}and {kept} are kept. Free: {free // 10**6:,} MB"
         )
         self.callbacks.emit("on_train_begin", self.state)
         self._log(self.task.after_step(self.state))  # a signal or an error may have cut this step's turn off
