@@ -57,6 +57,15 @@ def no_unexpected_warning(_warnings, request):
     assert not unexpected
 
 
+@pytest.fixture(autouse=True)
+def no_accelerator_is_left():
+    yield
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state()
+    GradientState._reset_state()
+
+
 @pytest.fixture
 def pipe():
     return make_pipeline()

@@ -12,7 +12,6 @@ import psutil
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 from accelerate.tracking import GeneralTracker
 from PIL import Image
 from support import ROOT, assert_identical, python, quick_config, quick_flags, two_processes, whole_state
@@ -23,13 +22,6 @@ from ddpm_hf.runs.checkpoints import read_state
 LATEST = {"resume_from_checkpoint": "latest"}
 SCRIPT = ROOT / "examples/train.py"
 EXACT = {"mixed_precision": "no", "optimizer": "adam", "dropout": 0.1}
-
-
-@pytest.fixture(autouse=True)
-def no_accelerator_is_left():
-    yield
-    AcceleratorState._reset_state()
-    GradientState._reset_state()
 
 
 class Recorder(GeneralTracker):

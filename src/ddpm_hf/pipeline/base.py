@@ -96,8 +96,8 @@ class BasePipeline(diffusers.DDPMPipeline):
 
     @property
     def default_steps(self) -> int | None:
-        """The few steps that an upscaler takes unless it is told otherwise; None for any other model."""
-        return UPSCALING_STEPS if self.pairing and self.pairing.gain else None
+        """The few steps that an upscaler takes unless it is told otherwise; None for a student or any other model."""
+        return UPSCALING_STEPS if self.pairing and self.pairing.gain and not self.student_steps else None
 
     @property
     def class_names(self) -> list[str]:
