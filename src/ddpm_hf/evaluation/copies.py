@@ -9,6 +9,7 @@ only beyond what they do.
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import batched
 
 import numpy as np
 import torch
@@ -25,7 +26,9 @@ STANDARD_ERRORS = 3
 MOST_CHANCE = 0.05  # in repetitive data the ratios are lowered, until no more real pictures fall under them
 PROBES = 256
 
-# All pictures are searched as thumbnails. The best few are then read again, aligned, and compared in detail.
+# All pictures are searched by the first principal components of their thumbnails, and a shortlist by the whole
+# thumbnails. The best few are then read again, aligned, and compared in detail.
+COMPONENTS, SURVEYED, SHORTLIST = 40, 1024, 192
 THUMBNAIL_SIDE, THUMBNAIL_BAND = 8, (0.03, 0.15)
 DETAIL_SIDE, DETAIL_BAND = 32, (0.015, 0.08)
 CANDIDATES = 12
@@ -42,7 +45,7 @@ LEAST_DIFFERENCE = 2 / 127.5
 
 VALUES_AT_ONCE = 2**22
 SAMPLES_AT_ONCE = 16
-THUMBNAILS_AT_ONCE = 512
+THUMBNAILS_AT_ONCE = 256
 
 Reader = Callable[[np.ndarray], Tensor]  # from indices to (B, C, H, W) on the host
 
@@ -58,11 +61,15 @@ class CopyDetector:
         self.indices = indices
         shape = shrink(views[0](indices[:1]), THUMBNAIL_SIDE).shape[1:]
         self.thumbnails = torch.empty(len(views), len(indices), *shape, dtype=torch.float16)
-        size = max(1, VALUES_AT_ONCE // views[0](indices[:1]).numel())
+        self.at_once = size = max(1, VALUES_AT_ONCE // views[0](indices[:1]).numel())
         for start in range(0, len(indices), size):
             for view, read in enumerate(views):
                 x = shrink(read(indices[start : start + size]), DETAIL_SIDE)
                 self.thumbnails[view, start : start + size] = shrink(x, THUMBNAIL_SIDE)
+        surveyed = _shapes(self.thumbnails[0, evenly_spaced(len(indices), SURVEYED)])
+        self.axes = torch.linalg.svd(surveyed, full_matrices=False).Vh[:COMPONENTS].T
+        parts = self.thumbnails.flatten(0, 1).split(THUMBNAILS_AT_ONCE)
+        self.components = [F.normalize(_shapes(part) @ self.axes) for part in parts]
         self.probes = evenly_spaced(len(indices), PROBES)
         typical = float(self.thumbnails[0, self.probes].float().var(0, correction=0).mean().mul(2).sqrt())
         self.same = max(LEAST_DIFFERENCE, SAME_PIXELS * typical)
@@ -107,8 +114,11 @@ class CopyDetector:
     def _details(self, places: np.ndarray) -> Tensor:
         """Pictures by their places among the thumbnails, counted through one view after another."""
         views, rows = np.divmod(places, len(self.indices))
-        each = [self.views[view](self.indices[[row]]) for view, row in zip(views, rows)]
-        return torch.cat([shrink(x, DETAIL_SIDE) for x in each])
+        parts = []
+        for view in np.unique(views):
+            for indices in batched(self.indices[rows[views == view]], self.at_once):
+                parts.append(shrink(self.views[view](np.array(indices)), DETAIL_SIDE))
+        return torch.cat(parts)[views.argsort(kind="stable").argsort()]
 
     def _pixel_distances(self, x: Tensor) -> Tensor:
         """(B, N): the root mean square difference from each picture."""
@@ -147,20 +157,24 @@ class CopyDetector:
         """The places (B, K) of the pictures that are most like each sample, and their rough poses (B, K, 3, 3)."""
         poses = starting_poses()
         larger = band_pass(shrink(x, 2 * THUMBNAIL_SIDE), THUMBNAIL_BAND)
-        moved, _ = warp(larger.repeat_interleave(len(poses), 0), poses.repeat(len(x), 1, 1))
-        posed = normalise(F.adaptive_avg_pool2d(moved, (self.thumbnails.size(3), self.thumbnails.size(4))))
-        thumbnails = self.thumbnails.flatten(0, 1)
+        moved, _ = warp(larger.flatten(0, 1).expand(len(poses), -1, -1, -1), poses)  # the samples go as channels
+        moved = F.adaptive_avg_pool2d(moved, (self.thumbnails.size(3), self.thumbnails.size(4)))
+        posed = normalise(moved.unflatten(1, x.shape[:2])).transpose(0, 1)  # (B, poses, values)
 
-        def shapes(part: Tensor) -> Tensor:
-            return normalise(band_pass(part.float(), THUMBNAIL_BAND))
+        queries = F.normalize(posed @ self.axes, dim=2)
+        rough = torch.cat([(queries @ part.T).amax(1) for part in self.components], dim=1)
+        rough = rough.view(len(x), len(self.views), -1).amax(1).masked_fill(is_left_out, -math.inf)
+        rows = rough.topk(min(SHORTLIST, len(self.indices))).indices
 
-        parts = thumbnails.split(THUMBNAILS_AT_ONCE)
-        scores = torch.cat([(posed @ shapes(part).T).view(len(x), len(poses), -1).amax(1) for part in parts], dim=1)
-        scores, views = scores.view(len(x), len(self.views), -1).max(1)
-        rows = scores.masked_fill(is_left_out, -math.inf).topk(min(CANDIDATES, len(self.indices))).indices
-        places = views.gather(1, rows) * len(self.indices) + rows
-        best = (shapes(thumbnails[places]) @ posed.view(len(x), len(poses), -1).mT).argmax(2)
-        return places, poses[best].inverse()
+        scores, best = (_shapes(self.thumbnails[:, rows]) @ posed.mT).max(3)  # (views, B, shortlist)
+        scores, views = scores.masked_fill(is_left_out.gather(1, rows), -math.inf).max(0)
+        chosen = scores.topk(min(CANDIDATES, len(self.indices))).indices
+        places, best = views * len(self.indices) + rows, best.gather(0, views[None])[0]
+        return places.gather(1, chosen), poses[best.gather(1, chosen)].inverse()
+
+
+def _shapes(thumbnails: Tensor) -> Tensor:
+    return normalise(band_pass(thumbnails.float(), THUMBNAIL_BAND))
 
 
 def _shape_distances(a: Tensor, b: Tensor) -> Tensor:
