@@ -14,7 +14,9 @@ from PIL import Image
 
 from ddpm_hf import load_pipeline
 from ddpm_hf.evaluation.statistics import psnr, ssim
-from ddpm_hf.images import from_pixels, read_pixels, upright_size
+from ddpm_hf.images import from_pixels
+from ddpm_hf.images.decoding import upright_size
+from ddpm_hf.images.reading import read_pixels
 
 
 def shrunk(truth, factor, quality):

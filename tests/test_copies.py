@@ -23,7 +23,18 @@ from support import (
     whole_state,
 )
 
-from ddpm_hf import DataConfig, EvaluationConfig, InputError, evaluate, load_pipeline, push, train
+from ddpm_hf import (
+    DataConfig,
+    DDPMPipeline,
+    DDPMScheduler,
+    EvaluationConfig,
+    InputError,
+    create_unet,
+    evaluate,
+    load_pipeline,
+    push,
+    train,
+)
 from ddpm_hf.data.sources import given_data, open_source
 from ddpm_hf.data.training_set import load_training_set
 from ddpm_hf.evaluation import alignment
@@ -322,9 +333,9 @@ class TestGuard:
     ("pictures", "device", "steps"), [(100, "cpu", 10_000), (20, "cpu", 2500), (1000, "cuda", 15_625)]
 )
 def test_the_default_length_follows_the_data(pictures, device, steps):
-    situation = recipes.Situation("tiny", 32, 1024, pictures, "v_prediction", False, False, 1, torch.device(device))
-    config = quick_config("photos", "run", train_batch_size=None)
-    assert recipes.default_recipe(config, situation)["max_train_steps"] == steps
+    config = quick_config("photos", "run", train_batch_size=None, processes=1, gradient_accumulation_steps=1)
+    pipe = DDPMPipeline(create_unet("tiny"), DDPMScheduler())
+    assert recipes.training_recipe(config, pipe, pictures, torch.device(device))["max_train_steps"] == steps
 
 
 def test_a_run_tells_how_it_is_going_in_plain_lines(tmp_path, capsys, monkeypatch):

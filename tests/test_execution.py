@@ -126,7 +126,7 @@ def test_gradients_match_behind_a_frozen_first_layer(config):
 
 
 def test_pieces_change_nothing(every_path, monkeypatch):
-    monkeypatch.setattr(inference, "PIECE_VALUES", 2 * 16 * 8 * 8)
+    monkeypatch.setattr(inference, "CHUNK_VALUES", 2 * 16 * 8 * 8)
     unet = randomise(UNet2DModel(**SMALL))
     x, t, _ = inputs(unet)
     assert relative_error(Network(unet, torch.float32)(x, t), unet(x, t).sample) < 1e-5

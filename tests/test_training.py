@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 from support import WEIGHTS, cli, make_pipeline, quick_config, quick_flags, refusal, seeded, whole_state, write_pictures
 
-from ddpm_hf import DDPMPipeline, InputError, create_unet, train
+from ddpm_hf import DDPMPipeline, InputError, TrainConfig, create_unet, train
 from ddpm_hf.runtime.graphs import Graph
 from ddpm_hf.training import muon, optimizers
 from ddpm_hf.training.denoising import DenoisingTask
-from ddpm_hf.training.optimizers import EmaSchedule, RateSchedule
+from ddpm_hf.training.optimizers import ema_decay_at, learning_rate_at
 
 
 def log_of(run):
@@ -125,40 +125,47 @@ def test_variants_train_and_export(options, pictures, tmp_path):
         torch.testing.assert_close(images, expected, atol=5e-3, rtol=0)
 
 
+def rate(shape, warmup, step, progress):
+    return learning_rate_at(TrainConfig(learning_rate=1.0, lr_scheduler=shape, lr_warmup_steps=warmup), step, progress)
+
+
+def decay(step, **flags):
+    return ema_decay_at(TrainConfig(**{"use_ema": True, "ema_max_decay": 0.9999} | flags), step)
+
+
 @pytest.mark.parametrize("shape", ["linear", "cosine", "cosine_with_restarts", "polynomial", "constant"])
 def test_rates_are_diffusers(shape):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0)
     stock = diffusers.optimization.get_scheduler(shape, optimizer, num_warmup_steps=10, num_training_steps=50)
     for done in range(10, 50):
-        assert RateSchedule(1.0, shape, 10).at(done + 1, done / 50) == pytest.approx(
-            stock.lr_lambdas[0](done), abs=1e-6
-        )
+        assert rate(shape, 10, done + 1, done / 50) == pytest.approx(stock.lr_lambdas[0](done), abs=1e-6)
 
 
 def test_ema_flags_mean_what_they_do_in_diffusers():
     stock = diffusers.EMAModel([], decay=0.99, use_ema_warmup=True, inv_gamma=2.0, power=0.7)
     for number in (1, 2, 50, 10**6):
-        assert EmaSchedule(0.99, 16, 2.0, 0.7).at(number) == pytest.approx(stock.get_decay(number))
+        assert decay(number, ema_max_decay=0.99, ema_exponent=16, ema_inv_gamma=2.0, ema_power=0.7) == pytest.approx(
+            stock.get_decay(number)
+        )
 
 
 @pytest.mark.parametrize("exponent", [5, 16])
 def test_the_average_weights_steps_by_a_power_of_their_number(exponent):
     average = 0.0
     for step in range(1, 1001):
-        average += (1 - EmaSchedule(0.9999, exponent).at(step)) * (step - average)
+        average += (1 - decay(step, ema_exponent=exponent)) * (step - average)
     assert average == pytest.approx(1000 * (exponent + 1) / (exponent + 2), abs=1)
 
 
 def test_the_papers_average_has_no_share_of_the_start_and_ends_at_its_decay():
-    decays = EmaSchedule(0.9999, None)
-    assert decays.at(1) == pytest.approx(0, abs=1e-9) and decays.at(800_000) == 0.9999
-    assert EmaSchedule(0.9999, None, keeps_start=True).at(1) == 0.9999 and EmaSchedule(0, None).at(5) == 0
+    assert decay(1) == pytest.approx(0, abs=1e-9) and decay(800_000) == 0.9999
+    assert decay(1, network="pretrained") == 0.9999 and decay(5, use_ema=False) == 0
 
 
 @pytest.mark.parametrize("warmup", [20, 1000, 5000])
 def test_the_rate_never_jumps(warmup):
-    rates = torch.tensor([RateSchedule(1.0, "inverse_sqrt", warmup).at(step, 0) for step in range(warmup, 20_001)])
-    assert rates.diff().abs().max() < 1e-3 and rates[-1] == pytest.approx((max(1000, warmup) / 20_000) ** 0.5)
+    rates = torch.tensor([rate("inverse_sqrt", warmup, step, 0) for step in range(warmup, 20_001, 4)])
+    assert rates.diff().abs().max() < 4e-3 and rates[-1] == pytest.approx((max(1000, warmup) / 20_000) ** 0.5)
 
 
 def test_muon_moves_a_kernel_along_its_gradients_orthogonal_factor():

@@ -1,7 +1,7 @@
 """The variational bound in bits/dim (eq. 5), summed over every timestep or estimated from a few."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from .diffusion import Diffusion
 from .errors import InputError
 from .objectives import bound_term, prior_term
+from .runtime.progress import progress_bar
 from .runtime.seeds import Purpose, addressed_generator
 from .samplers import Denoiser
 
@@ -56,20 +57,17 @@ class Estimator:
         self.strata = [range(low, high) for low, high in pairwise(sorted(edges))]
         self.evaluations = sum(min(2, len(stratum)) for stratum in self.strata)
 
-    def measure(
-        self, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int], tick: Callable[[], object] = lambda: None
-    ) -> Tensor:
+    def measure(self, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int], has_bar: bool = False) -> Tensor:
         """(B, 1 + strata, 3): the term at two draws, and the squared error of x̂_0. Row 0 holds the prior.
 
         A picture's draws follow from its number, whatever batch or process it is in.
         """
         rows = [prior_term(self.diffusion, x0)[:, None].expand(-1, 3)]
-        rows += [self._measure_stratum(stratum, denoiser, x0, numbers, tick) for stratum in self.strata]
+        for stratum in progress_bar("Timesteps", len(self.strata), iterable=self.strata, disable=not has_bar):
+            rows.append(self._measure_stratum(stratum, denoiser, x0, numbers))
         return torch.stack(rows, dim=1).cpu()
 
-    def _measure_stratum(
-        self, stratum: range, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int], tick: Callable[[], object]
-    ) -> Tensor:
+    def _measure_stratum(self, stratum: range, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int]) -> Tensor:
         diffusion = self.diffusion
         generators = [addressed_generator(Purpose.BOUND, self.seed, number, stratum.start) for number in numbers]
         terms = []
@@ -78,7 +76,6 @@ class Estimator:
             x_t = diffusion.q_sample(x0, t, randn_tensor(tuple(x0.shape), generators, x0.device, torch.float32))
             prediction = diffusion.clip(diffusion.predict(denoiser(x_t, t), x_t, t))
             terms.append(bound_term(diffusion, prediction, x0, x_t, t))
-            tick()
         return torch.stack([terms[0], terms[-1], (prediction.x0 - x0).square().flatten(1).mean(1)], dim=1)
 
     def summarise(self, measured: Tensor) -> Bound:

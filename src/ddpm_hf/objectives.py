@@ -1,17 +1,21 @@
-"""Training losses and the terms of the variational bound, each one value for each picture."""
+"""Training losses and the terms of the variational bound. `training_loss` is algorithm 1 for a loop of one's own."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
+from diffusers import SchedulerMixin
+from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from .diffusion import Diffusion, Gaussian, Prediction
 from .diffusion.process import per_picture
 from .errors import InputError, check_choice, flag
 from .runtime.devices import send
+from .scheduler import DDPMScheduler
 
 LOSSES = ("balanced", "simple", "bound", "hybrid")
 # `balanced` draws t in proportion to ᾱ, which weights v's error as L_simple weights ε's. On top come a floor,
@@ -77,14 +81,14 @@ def stable_target(
     return x0 + shift.view_as(x0), noise - (signal / spread * shift).view_as(noise)
 
 
-def plain_loss(prediction_type: str, learns_variance: bool) -> str:
+def plain_loss(diffusion: Diffusion) -> str:
     """Name the loss that the papers train such a network with."""
-    return "bound" if prediction_type == "mu" else "hybrid" if learns_variance else "simple"
+    return "bound" if diffusion.prediction_type == "mu" else "hybrid" if diffusion.learns_variance else "simple"
 
 
-def fastest_loss(prediction_type: str, learns_variance: bool) -> str:
+def fastest_loss(diffusion: Diffusion) -> str:
     """Name the loss with which such a network learns soonest."""
-    return "balanced" if prediction_type == "v_prediction" else plain_loss(prediction_type, learns_variance)
+    return "balanced" if diffusion.prediction_type == "v_prediction" else plain_loss(diffusion)
 
 
 @dataclass(frozen=True)
@@ -101,14 +105,11 @@ class Objective:
 
     def __post_init__(self) -> None:
         check_choice("loss", self.loss, LOSSES)
+        asked = flag("loss", self.loss)
         if self.loss == "hybrid" and not self.diffusion.learns_variance:
-            raise InputError(
-                f"{flag('loss', 'hybrid')} trains a variance: add {flag('variance_type', 'learned_range')}"
-            )
+            raise InputError(f"{asked} trains a variance: add {flag('variance_type', 'learned_range')}")
         if self.loss == "simple" and self.diffusion.learns_variance:
-            raise InputError(
-                f"{flag('loss', 'simple')} would leave the learned variance untrained: use {flag('loss', 'hybrid')}"
-            )
+            raise InputError(f"{asked} would leave the learned variance untrained: use {flag('loss', 'hybrid')}")
 
     @cached_property
     def _cumulative(self) -> Tensor:
@@ -157,3 +158,43 @@ class Objective:
             frozen_mean = prediction._replace(x0=prediction.x0.detach())
             loss = loss + len(diffusion) / 1000 * bound_term(diffusion, frozen_mean, x0, x_t, t)
         return loss
+
+
+def training_loss(
+    model: Any,
+    scheduler: SchedulerMixin,
+    images: Tensor,
+    class_labels: Tensor | None = None,
+    *,
+    loss: str | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Draw timesteps and noise for `images`, and return the mean loss of algorithm 1.
+
+    Args:
+        model: A `UNet2DModel`, which may have been through `optimize_unet` and `accelerator.prepare`.
+        scheduler: Ours or one of diffusers'. It gives the noise schedule, and what the network predicts.
+        images: (B, C, H, W) in [-1, 1], on the model's device.
+        class_labels: (B,), for a network with a class embedding.
+        loss: `balanced`, `simple` (eq. 14), `bound` or `hybrid`. Default: the one that learns soonest.
+        generator: A CPU generator for both draws. Default: torch's own.
+    """
+    if images.ndim != 4 or not images.is_floating_point():
+        raise InputError(f"images must be (B, C, H, W) floats in [-1, 1]; got {tuple(images.shape)} of {images.dtype}")
+    objective = _objective(scheduler, scheduler.to_json_string(), loss)
+    # Stratified timesteps come in order, so a place in the batch would otherwise always have the same noise level.
+    t = objective.timesteps(len(images), generator)[torch.randperm(len(images), generator=generator)]
+    noise = randn_tensor(tuple(images.shape), generator, images.device, torch.float32)
+    labels = {} if class_labels is None else {"class_labels": class_labels}
+
+    def network(x_t: Tensor, t: Tensor) -> Tensor:
+        return model(x_t.to(images.dtype), t, **labels).sample.float()
+
+    return objective.denoising_loss(network, images.float(), t, noise)
+
+
+@lru_cache(maxsize=4)
+def _objective(scheduler: SchedulerMixin, config: str, loss: str | None) -> Objective:
+    """Build the tables once for each `config`, which callers may change on the same scheduler."""
+    diffusion = DDPMScheduler.from_scheduler(scheduler).diffusion
+    return Objective(diffusion, loss or fastest_loss(diffusion))

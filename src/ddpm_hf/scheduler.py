@@ -30,9 +30,8 @@ _DDPM_SCHEDULERS = (
 def check_is_ddpm(scheduler: Any) -> None:
     """Refuse a scheduler, or its config, unless it is known to stand for a DDPM's process."""
     config = getattr(scheduler, "config", scheduler)
-    names = (
-        [config.get("_class_name", "")] if config is scheduler else [kind.__name__ for kind in type(scheduler).__mro__]
-    )
+    classes = [kind.__name__ for kind in type(scheduler).__mro__]
+    names = [config.get("_class_name", "")] if config is scheduler else classes
     settings = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "timestep_type": "continuous"}
     foreign = "".join(f" with {key}={value}" for key, value in settings.items() if config.get(key) == value)
     if foreign or not any(name.startswith(_DDPM_SCHEDULERS) for name in names):

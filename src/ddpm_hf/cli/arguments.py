@@ -80,9 +80,5 @@ def _syntax(spec: Field) -> dict[str, Any]:
     if bool in kinds:
         return {"action": "store_true" if spec.default is False else argparse.BooleanOptionalAction}
     choices = spec.metadata["choices"]
-    return {
-        "type": kinds[0],
-        "choices": choices,
-        "metavar": None if choices else "X",
-        "nargs": "+" if is_list else None,
-    }
+    metavar = None if choices else "X"
+    return {"type": kinds[0], "choices": choices, "metavar": metavar, "nargs": "+" if is_list else None}

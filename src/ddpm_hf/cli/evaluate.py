@@ -66,11 +66,8 @@ def _write_scores(folder: Any, name: str, scores: dict[str, dict[str, Any]]) -> 
     card = CardText.read(folder.root / name)
     for metric, score in scores.items():
         local_name = f"local pictures {score['data_digest'][:8]}"
-        data = {
-            "type": score["dataset_id"] or "local",
-            "name": score["dataset_id"] or local_name,
-            "split": score["split"],
-        }
+        hub_id = score["dataset_id"]
+        data = {"type": hub_id or "local", "name": hub_id or local_name, "split": score["split"]}
         card = with_score(card, data, metric, _method(score), round(score["value"], 5))
     with folder.staging() as staging:
         (staging / name).write_bytes(card.encode())

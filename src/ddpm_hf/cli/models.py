@@ -111,7 +111,7 @@ def inspect(config: InspectOptions) -> Report:
         "pairs": source.pairing and {"factor": source.pairing.factor, "map": source.pairing.map},
         "classes": class_counts(source, pictures),
         "passed_over": source.passed_over,
-        "damaged": pictures.damaged,
+        "damaged": list(pictures.damaged.values()),
         "notes": source.notes,
         "grid": grid_file,
     }
@@ -183,9 +183,7 @@ def tune(options: TuneOptions, model: str) -> Report:
         fits = pipeline.tune(options.step_counts, options.num_images, options.seed, condition_image=conditions)
         export_copy(pipeline, origin, folder, is_same_model)
     errors = {count: {"before": fit.error_before, "after": fit.error} for count, fit in fits.items()}
-    lines = [
-        f"{count} steps: error {fit.error_before:.2f} -> {fit.error:.2f} grey levels" for count, fit in fits.items()
-    ]
+    lines = [f"{n} steps: error {fit.error_before:.2f} -> {fit.error:.2f} grey levels" for n, fit in fits.items()]
     lines.append(f"Saved {options.output_dir}; other step counts keep the default mix")
     return Report({"output_dir": options.output_dir, "errors": errors}, lines)
 

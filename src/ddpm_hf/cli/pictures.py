@@ -23,11 +23,8 @@ FIGURES = {"forward": 1, "progressive": 0, "latents": 0, "interpolate": 2, "loss
 def sample(config: SampleConfig, model: str) -> Report:
     """Draw pictures from a model, or change one with it."""
     result = ddpm_hf.sample(model, config)
-    return Report(
-        asdict(result),
-        [f"Wrote {result.count:,} pictures to {result.output_dir}", f"Grid: {result.grid}"],
-        is_on_disk=True,
-    )
+    lines = [f"Wrote {result.count:,} pictures to {result.output_dir}", f"Grid: {result.grid}"]
+    return Report(asdict(result), lines, is_on_disk=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,17 +58,16 @@ class DataConfig(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.dataset_name is not None and self.train_data_dir is not None:
-            raise InputError(f"{flag('train_data_dir')} has no effect beside {flag('dataset_name')}; give one of them")
-        if self.condition_dir and self.condition_column:
-            raise InputError(
-                f"{flag('condition_dir')} and {flag('condition_column')} each name the conditions; give one"
-            )
-        if self.condition_from and (self.condition_dir or self.condition_column):
-            raise InputError(f"{flag('condition_from')} makes the conditions, so no others can be named beside it")
+        self.check_one_of("name the data", "train_data_dir", "dataset_name")
+        self.check_one_of("name the conditions", "condition_dir", "condition_column", "condition_from")
         self.given_range  # noqa: B018
         for side in self.size or ():
             check_range(flag("resolution"), side, 1, MAX_RESOLUTION, whole=True)
+
+    @property
+    def pairing_kind(self) -> str | None:
+        """The `Pairing.kind` that the flags ask for."""
+        return "given" if self.condition_dir or self.condition_column else self.condition_from
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -90,6 +89,4 @@ class DataConfig(Options):
             low, high = map(float, parts)
             if -math.inf < low < high < math.inf:
                 return low, high
-        raise InputError(
-            f"{flag('value_range')} must look like 0,4095, with the lower value first; got {self.value_range!r}"
-        )
+        raise InputError(f"{flag('value_range')} must look like 0,4095, lower value first; got {self.value_range!r}")

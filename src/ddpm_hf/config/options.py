@@ -77,6 +77,11 @@ class Options:
                 checked = _checked(spec, kinds, value)
             object.__setattr__(self, spec.name, checked)
 
+    def check_one_of(self, purpose: str, *names: str) -> None:
+        """Refuse more than one of these flags."""
+        if len(given := [flag(name) for name in names if getattr(self, name) is not None]) > 1:
+            raise InputError(f"{' and '.join(given)} each {purpose}; give one")
+
 
 def _checked(spec: Field, kinds: tuple[Any, ...], value: Any) -> Any:
     name = flag(spec.name)

@@ -57,7 +57,7 @@ class RunConfig(ModelOptions, HubOptions):
     adam_weight_decay: float = option(0.0, "decoupled weight decay", resume="kept", within=(0,))
     max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 for no clipping", resume="kept", within=(0,))
     use_ema: bool = option(True, "save a moving average of the weights", resume="kept")
-    ema_max_decay: float = option(None, "the average's largest decay", resume="kept", within=(0, 1))
+    ema_max_decay: float = option(0.9999, "the average's largest decay", resume="kept", within=(0, 1))
     ema_inv_gamma: float | None = option(
         None, "with --ema_power, warm the average up as diffusers does", resume="kept", within=(1e-9,)
     )
@@ -97,7 +97,7 @@ class RunConfig(ModelOptions, HubOptions):
     processes: int = option(None, "", resume="kept")
     precision: str = option(None, "", resume="kept")  # fp32, bf16 or fp16
     network: str = option(None, "", resume="kept")  # a preset's name, "custom" or "pretrained"
-    ema_exponent: int | None = option(None, "", resume="kept")  # see `EmaSchedule`
+    ema_exponent: int | None = option(None, "", resume="kept")  # see `ema_decay_at`
     has_default_length: bool = option(None, "", resume="kept")
 
     def __post_init__(self) -> None:
@@ -225,16 +225,9 @@ class TrainConfig(RunConfig, DataConfig):
     has_own_loss: bool = option(None, "", resume="kept")  # a Python caller's, in place of `loss`
     has_default_dropout: bool = option(None, "", resume="kept")
 
-    @property
-    def pairing_kind(self) -> str | None:
-        """The `Pairing.kind` that the flags ask for."""
-        return "given" if self.condition_dir or self.condition_column else self.condition_from
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        networks = ("model", "model_config_name_or_path", "pretrained_model_name_or_path")
-        if len(given := [flag(name) for name in networks if getattr(self, name) is not None]) > 1:
-            raise InputError(f"{' and '.join(given)} each choose the network; give one")
+        self.check_one_of("choose the network", "model", "model_config_name_or_path", "pretrained_model_name_or_path")
         if self.autoencoder and self.latent is False:
             raise InputError(f"{flag('autoencoder')} has no effect with {flag('latent', False)}")
         if self.label_dropout == 1:

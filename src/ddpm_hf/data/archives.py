@@ -132,9 +132,7 @@ class Archive:
         with FileLock(f"{folder}.lock"):
             if not (folder / stamp).exists():
                 if size > shutil.disk_usage(self._cache).free:
-                    raise InputError(
-                        f"unpacking {self.path} needs {size / 1e9:.1f} GB; choose another {flag('cache_dir')}"
-                    )
+                    raise InputError(f"{self.path} unpacks to {size / 1e9:.1f} GB; choose another {flag('cache_dir')}")
                 with new_cache_folder(folder) as staging, (staging / stamp).open("wb") as target:
                     fill(target)
         return str(folder / stamp)

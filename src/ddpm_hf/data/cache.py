@@ -22,10 +22,10 @@ from torch import Tensor
 from ..config.data import DataConfig
 from ..config.options import CHANNEL_COUNTS
 from ..errors import InputError, first_line, flag, is_out_of_memory
-from ..images import from_pixels, read_pixels
+from ..images import from_pixels
 from ..images.decoding import DECODER_ERRORS, count_bands, upright_size
 from ..images.ranges import BAND, EVERY_KIND, Ranges, Survey, band_ranges, declared_range, range_of
-from ..images.reading import View
+from ..images.reading import View, read_pixels
 from ..runtime.progress import progress_bar
 from ..runtime.storage import cache_root, new_cache_folder
 from .rows import Row, Source, evenly_spaced
@@ -50,10 +50,9 @@ class Pictures:
     stored_channels: int
     channels: int
     digest: str  # of the decoded content, so it survives moving and touching the files
-    damaged: list[str]
+    damaged: dict[int, str]  # what is wrong with each, by its place among the source's rows
     hashes: np.ndarray  # of each picture's pixels
     ranges: Ranges
-    skipped: list[int]  # the places of the damaged among the source's rows
     step: int  # that the corners of crops are multiples of
 
     def __len__(self) -> int:
@@ -105,9 +104,8 @@ class Pictures:
     def whole(self, index: int) -> np.ndarray:
         """Return all that is stored of a picture, as (H, W, C)."""
         height, width = self.extents[index]
-        return self.rows[index][: height * width * self.stored_channels].reshape(height, width, -1)[
-            ..., : self.channels
-        ]
+        stored = self.rows[index][: height * width * self.stored_channels]
+        return stored.reshape(height, width, -1)[..., : self.channels]
 
     def batch(self, indices: np.ndarray, position: float = 0.5) -> Tensor:
         return from_pixels(self.pixels(indices, np.full(len(indices), position)))
@@ -172,15 +170,12 @@ def prepare(
         layout = replace(layout, channels=1)
         cached = _cached(source, stamp, layout, config)
     index, rows, extents, hashes = cached
-    damaged = [message for _, message in index["damaged"]]
+    digest, damaged = index["digest"], dict(index["damaged"])
     _check_damage(damaged, len(source), config.skip_damaged)
-    skipped = [row for row, _ in index["damaged"]]
-    labels = np.delete(source.labels, skipped)
+    labels = np.delete(source.labels, list(damaged))
     step = source.view.step if source.view.window else 1
     channels = channels or bands or (1 if index["grey"] else 3)
-    return Pictures(
-        rows, extents, labels, size, layout.channels, channels, index["digest"], damaged, hashes, ranges, skipped, step
-    )
+    return Pictures(rows, extents, labels, size, layout.channels, channels, digest, damaged, hashes, ranges, step)
 
 
 def _count_bands(source: Source, channels: int | None) -> int:
@@ -298,15 +293,13 @@ def _decode_all(source: Source, layout: _Layout, folder: Path, config: DataConfi
                     digest.update(content)
                     file.write(content.ljust(row_bytes, b"\0"))
             progress.update(len(batch))
-            _check_damage([message for _, message in damaged], len(source), config.skip_damaged)
+            _check_damage(dict(damaged), len(source), config.skip_damaged)
     np.save(folder / "extents.npy", extents[:kept])
     np.save(folder / "hashes.npy", hashes[:kept])
     return {"digest": digest.hexdigest(), "grey": grey, "damaged": damaged, "seen": survey.seen}
 
 
-def _check_damage(damaged: list[str], total: int, skip: bool | None) -> None:
+def _check_damage(damaged: dict[int, str], total: int, skip: bool | None) -> None:
     if damaged and (not skip or len(damaged) == total):
-        way_out = (
-            "No picture can be read" if skip else f"Mend or remove such files, or pass {flag('skip_damaged', True)}"
-        )
-        raise InputError(f"cannot read {'; '.join(damaged[:5])}. {way_out}")
+        way_out = "No picture can be read" if skip else f"Mend or remove them, or pass {flag('skip_damaged', True)}"
+        raise InputError(f"cannot read {'; '.join(islice(damaged.values(), 5))}. {way_out}")

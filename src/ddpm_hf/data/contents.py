@@ -44,9 +44,7 @@ def choose_files(
             kinds[kind_of_file(name)].append(name)
     unread = [name for kind in _stray_kinds(root, kinds, find, is_chosen) for name in kinds.pop(kind)]
     if unread:
-        notes.append(
-            f"{len(unread):,} other data files are not read, such as {unread[0]}; {flag('data_files')} picks others"
-        )
+        notes.append(f"{len(unread):,} other data files are not read, such as {unread[0]}; see {flag('data_files')}")
     if not is_chosen:
         _check_unknown(root, kinds["picture"] + kinds["table"] + kinds["container"], kinds["other"])
     return kinds, kinds["other"] + kinds["junk"] + unread, notes

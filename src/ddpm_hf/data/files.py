@@ -179,9 +179,8 @@ def _add_picture(found: Found, item: Item, is_tiff: bool) -> None:
     if len(pages) < 2 and all(len(page) == 2 for page in pages):
         found.items.append(item)
     else:
-        found.items += [
-            item._replace(row=Row(f"{item.row.name}, page {page[0] + 1}", item.row.open, page)) for page in pages
-        ]
+        for page in pages:
+            found.items.append(item._replace(row=Row(f"{item.row.name}, page {page[0] + 1}", item.row.open, page)))
 
 
 def _add_archive(found: Found, name: str, archive: Archive, is_named: bool) -> None:
@@ -234,13 +233,7 @@ def _slice(found: Found, file: str, path: str, index: int) -> np.ndarray:
 
 
 def _add_array(
-    found: Found,
-    name: str,
-    file: str,
-    shown: str,
-    path: str,
-    labels: np.ndarray | None = None,
-    column: str | None = None,
+    found: Found, name: str, file: str, shown: str, path: str, labels: Any = None, column: str | None = None
 ) -> None:
     """Add a picture of shape (H, W), (H, W, C) or (C, H, W), or a stack of such pictures."""
     array = _load(file, path)
@@ -275,11 +268,8 @@ def _add_arrays(found: Found, name: str, archive: Archive, is_named: bool) -> No
         columns = name_columns({member: arrays[member] for member in members})
         for member in members:
             words = split_words(member)
-            fitting = [
-                key
-                for key, array in lists.items()
-                if len(array) == len(arrays[member]) and all(word in key.lower() for word in words)
-            ]
+            as_long = [key for key, array in lists.items() if len(array) == len(arrays[member])]
+            fitting = [key for key in as_long if all(word in key.lower() for word in words)]
             labels = lists[fitting[0]].reshape(-1) if len(fitting) == 1 else None
             used.update(fitting if labels is not None else ())
             folder = _folder_for(name, is_named) + (f"{split}/" if len(splits) > 1 else "")

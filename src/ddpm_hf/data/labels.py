@@ -83,9 +83,8 @@ def _records(items: list[Item], found: Found, is_strict: bool, notes: list[str])
     present = {_plain_name(item.name) for item in found.items} if by_name else set()
     # A picture that is named only in a further column, as in ControlNet's datasets, is no target.
     for record in list(by_name.values()):
-        by_name |= {
-            path: {FILE_NAME: BESIDE} for path in record[PARTNERS].values() if path in present and path not in by_name
-        }
+        for path in present.intersection(record[PARTNERS].values()):
+            by_name.setdefault(path, {FILE_NAME: BESIDE})
     if missing := sorted(by_name.keys() - present):
         problem = f"the metadata names {len(missing):,} pictures that are not there, such as {missing[0]}"
         # Rows for deleted pictures do no harm, but beside pictures that have no row they are misspellings.
@@ -204,25 +203,17 @@ def pick_column(columns: Collection[str], role: str, asked: str | None, candidat
     for column in (column for same in (str, str.lower) for column in columns if asked and same(column) == same(asked)):
         return column
     problem = f"there is no column {asked!r}" if asked else f"found {len(candidates)} {role} columns"
-    way_out = (
-        f"choose one of {', '.join(columns)} with {flag(role + '_column')}" if columns else "the table has no others"
-    )
-    raise InputError(f"{problem}; {way_out}")
+    way_out = f"choose one of {', '.join(columns)} with {flag(role + '_column')}"
+    raise InputError(f"{problem}; {way_out if columns else 'the table has no others'}")
 
 
 def pick_labels(records: list[Record], asked: str | None, needed: bool) -> list[str | None] | None:
     """Read each record's class from the column that is asked for, is named `label`, or alone has repeating values."""
     columns = {key: None for record in records for key in record if key != FILE_NAME}
-    values = {column: [record.get(column) for record in records] for column in columns}
-    simple = {
-        column: [*map(as_label, found)]
-        for column, found in values.items()
-        if not any(isinstance(value, dict | list) for value in found)
-    }
+    nested = {key for record in records for key, value in record.items() if isinstance(value, dict | list)}
+    simple = {key: [as_label(record.get(key)) for record in records] for key in columns if key not in nested}
     named = [column for column in simple if column.lower() in LABEL_COLUMNS]
-    repeating = [
-        column for column, found in simple.items() if len(set(found) - {None}) < len(found) - found.count(None)
-    ]
+    repeating = [key for key, found in simple.items() if len(set(found) - {None}) < len(found) - found.count(None)]
     candidates = named or repeating
     if not (asked or len(candidates) == 1 or (needed and candidates)):
         return None
@@ -243,11 +234,7 @@ def are_classes(column: str, labels: Sequence[Any], is_asked: bool, is_needed: b
     if not fractions or (is_asked and repeat):
         return True
     if is_asked or is_needed:
-        way_out = (
-            f"To make each value a class, pass {flag('label_column', column)}. Otherwise round" if repeat else "Round"
-        )
-        raise InputError(
-            f"the column {column} holds measurements such as {fractions[0]}, not classes. {way_out} them to a few "
-            "whole numbers or names"
-        )
+        way_out = "Round them to a few whole numbers or names"
+        way_out += f", or make each value a class with {flag('label_column', column)}" * repeat
+        raise InputError(f"the column {column} holds measurements such as {fractions[0]}, not classes. {way_out}")
     return False

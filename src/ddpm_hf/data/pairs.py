@@ -81,9 +81,8 @@ class ConditionFolder:
         for cut in (shared[start:] for start in range(len(shared), -1, -1)):
             stems = [key.removesuffix(cut) for key in keys]
             endings = {name.removeprefix(stems[0]) for name in self.by_key if name.startswith(stems[0])}
-            fitting = sorted(
-                end for end in endings if 2 * sum(stem + end in self.by_key for stem in stems) > len(stems)
-            )
+            matches = {end: sum(stem + end in self.by_key for stem in stems) for end in sorted(endings)}
+            fitting = [end for end, count in matches.items() if 2 * count > len(stems)]
             if len(fitting) > 1:
                 raise InputError(
                     f"each picture has several partners, whose names end in {some(fitting)}; choose by adding "
@@ -135,8 +134,9 @@ def paired(source: Source, pairing: Pairing | None, config: DataConfig) -> Sourc
     source = replace(source, pairing=pairing, view=View(other_half, pairing.window, pairing.factor))
     if config.skip_damaged and source.conditions:
         sides = [prepare(replace(side, view=View()), config, (4, 4), None) for side in (source, source.conditions)]
-        if skipped := sorted({row for side in sides for row in side.skipped}):
-            note = f"{len(skipped):,} pairs are skipped, as damaged: {some(sides[0].damaged + sides[1].damaged)}"
+        if damaged := sides[1].damaged | sides[0].damaged:
+            skipped = sorted(damaged)
+            note = f"{len(skipped):,} pairs are skipped, as damaged: {some(list(damaged.values()))}"
             source = source.select(np.delete(np.arange(len(source)), skipped), f"without {skipped}")
             source = replace(source, notes=[*source.notes, note])
     return source

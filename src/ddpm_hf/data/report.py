@@ -40,13 +40,11 @@ def describe(source: Source, pictures: Pictures, every_class: bool = False) -> l
     groups = {
         "Classes": [f"{name} ({count})" for name, count in class_counts(source, pictures).items()],
         "Passed over": source.passed_over,
-        "Skipped, as damaged": pictures.damaged,
+        "Skipped, as damaged": list(pictures.damaged.values()),
     }
     for title, items in groups.items():
-        if items:
-            lines.append(
-                f"{title} ({len(items)}): {', '.join(items) if every_class and title == 'Classes' else some(items)}"
-            )
+        listed = ", ".join(items) if every_class and title == "Classes" else some(items)
+        lines += [f"{title} ({len(items)}): {listed}"] if items else []
     return lines
 
 
@@ -59,9 +57,8 @@ def class_grid(pictures: Pictures) -> tuple[np.ndarray, int | None]:
     if len(classes) > GRID_PICTURES // 2:
         return np.array([members[0] for members in classes]), None
     columns = min(GRID_COLUMNS, max(map(len, classes)))
-    return np.concatenate(
-        [np.pad(members[:columns], (0, max(0, columns - len(members))), constant_values=-1) for members in classes]
-    ), columns
+    rows = [np.pad(members, (0, columns), constant_values=-1)[:columns] for members in classes]
+    return np.concatenate(rows), columns
 
 
 def some(items: Sequence[str]) -> str:

@@ -101,10 +101,10 @@ class Source:
 
     @property
     def conditions(self) -> "Source | None":
-        if self.condition_rows is None:
+        """Any conditions that are read from files, as pictures of their own."""
+        if self.condition_rows is None or self.pairing is None:
             return None
-        targets, conditions = self.rows, self.condition_rows
-        pairing = self.pairing or Pairing("", 0, False)
+        targets, conditions, pairing = self.rows, self.condition_rows, self.pairing
 
         def fetch(indices: list[int]) -> Iterator[Row]:
             pairs = zip(conditions.fetch(indices), targets.fetch(indices))

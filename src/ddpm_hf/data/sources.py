@@ -66,9 +66,9 @@ def open_source(
     source = data.open(split, config)
     if not len(source):
         raise InputError(f"the split {split} of {source.name} is empty")
-    if config.condition_dir and not source.conditions:
+    if config.condition_dir and not source.condition_rows:
         raise InputError(f"{flag('condition_dir')} pairs files by name; for a table, use {flag('condition_column')}")
-    if config.condition_column and not source.conditions:
+    if config.condition_column and not source.condition_rows:
         raise InputError(f"{flag('condition_column')} needs a table or a metadata file; or use {flag('condition_dir')}")
     if config.condition_column and config.condition_column == config.image_column:
         raise InputError("a picture cannot be its own condition; name two different columns")
@@ -81,12 +81,8 @@ def open_source(
         return paired(data.open(str(held_out), config), pairing, config).with_classes(source.class_names)
 
     notes = [f"the data has the splits {', '.join(data.splits)}; reading {split}"] * (len(data.splits) > 1)
-    return replace(
-        source,
-        open_held_out=open_held_out if held_out else None,
-        passed_over=data.passed_over,
-        notes=notes + data.notes + source.notes,
-    )
+    notes += data.notes + source.notes
+    return replace(source, open_held_out=open_held_out if held_out else None, passed_over=data.passed_over, notes=notes)
 
 
 def given_data(dataset: Any) -> GivenData | None:
@@ -109,9 +105,7 @@ def _find_dataset(config: DataConfig, given: GivenData | None, needs_labels: boo
     path = Path(name)
     if path.is_file():
         if not path.name.lower().endswith(DATASET_SUFFIXES):
-            raise InputError(
-                f"{name} is not a dataset file ({', '.join(DATASET_SUFFIXES)}); for pictures name a folder"
-            )
+            raise InputError(f"{name} is not a dataset file ({' '.join(DATASET_SUFFIXES)}); for pictures name a folder")
         root, listing = path.absolute().parent.resolve(), Listing([path.name])
         return _Folder(root, listing, str(root / path.name), config, needs_labels).dataset(ignored)
     if path.exists() or config.dataset_name is None:

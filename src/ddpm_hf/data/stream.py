@@ -1,17 +1,23 @@
 """The endless, shuffled order of training pictures. Any position in it can be reached directly."""
 
+import io
 from functools import lru_cache
 
 import numpy as np
 import torch
+from PIL import Image, ImageFilter
 from torch import Tensor
 
-from ..images import from_pixels
+from ..images import from_pixels, to_pixels
 from ..models.conditioning import Conditioning
 from ..runtime.devices import send
 from ..runtime.seeds import Purpose, addressed_seed
-from .degradation import degrade
 from .training_set import TrainingSet
+
+MOST_BLUR = 0.6  # a radius, in pixels
+MOST_NOISE = 4  # in grey levels
+QUALITIES = (35, 95)
+BLOCK = 16  # JPEG's, with its colours at half size
 
 # Pictures in [-1, 1] or their latents, on the device. Labels and clusters are on the host.
 Drawn = tuple[Tensor, Conditioning]
@@ -28,57 +34,54 @@ class PictureStream:
     """Epochs follow one another without a gap, so every batch is full, even one larger than the data."""
 
     def __init__(self, data: TrainingSet, seed: int, flip: bool, device: torch.device, degraded_share: float) -> None:
-        self.pictures = pictures = data.pictures
-        self.latents = data.latents
-        self.conditions = data.conditions
-        self.clusters = data.clusters
-        self.indices = data.indices
+        self.data = data
+        pictures = data.pictures
         self.seed = seed
         self.flip = flip
         self.device = device
         self.pairing = pairing = data.source.pairing
         can_degrade = pairing and pairing.window and pictures.rows.dtype == np.uint8 and pictures.channels in (1, 3)
-        self.degraded_share = degraded_share if can_degrade and not self.conditions else 0
+        self.degraded_share = degraded_share if can_degrade and not self.data.conditions else 0
         self.resident: Tensor | None = None
         is_plain = pictures.rows.dtype == np.uint8 and bool((pictures.extents == pictures.size).all())
-        is_plain = is_plain and not (self.latents or can_degrade)
+        is_plain = is_plain and not (self.data.latents or can_degrade)
         if device.type == "cuda" and is_plain and pictures.rows.nbytes < torch.cuda.mem_get_info(device)[0] / 8:
             self.resident = pictures.pixels(np.arange(len(pictures))).to(device)
 
     def batch(self, position: int, size: int) -> Drawn:
-        count = len(self.indices)
+        count = len(self.data.indices)
         draws = np.stack([_epoch(self.seed, at // count, count)[at % count] for at in range(position, position + size)])
         return self._fetch(draws, is_augmented=True)
 
     def references(self, number: int, size: int) -> Drawn:
         """Draw a reference batch: independent pictures, with replacement, outside the order."""
         random = np.random.default_rng(addressed_seed(Purpose.REFERENCES, self.seed, number))
-        draws = np.column_stack([random.integers(len(self.indices), size=size), random.random((size, 2))])
+        draws = np.column_stack([random.integers(len(self.data.indices), size=size), random.random((size, 2))])
         return self._fetch(draws, is_augmented=False)
 
     def _fetch(self, draws: np.ndarray, is_augmented: bool) -> Drawn:
         """Read the pictures of `draws`. Only if `is_augmented` may latents come from further views."""
-        indices = self.indices[draws[:, 0].astype(int)]
-        cluster = None if self.clusters is None else torch.from_numpy(self.clusters[indices])
-        given = Conditioning(torch.from_numpy(self.pictures.labels[indices]), cluster=cluster)
-        if self.latents:
-            views = self.latents.choose_views(indices, draws[:, 1], None if is_augmented else 1 + self.flip)
+        indices = self.data.indices[draws[:, 0].astype(int)]
+        cluster = None if self.data.clusters is None else torch.from_numpy(self.data.clusters[indices])
+        given = Conditioning(torch.from_numpy(self.data.pictures.labels[indices]), cluster=cluster)
+        if latents := self.data.latents:
+            views = latents.choose_views(indices, draws[:, 1], None if is_augmented else 1 + self.flip)
             if is_augmented:
-                parameters = torch.stack([self.latents.parameters[view][index] for index, view in zip(indices, views)])
+                parameters = torch.stack([latents.parameters[view][index] for index, view in zip(indices, views)])
                 parameters[:, 0] *= not self.flip  # with flips, a mirror image counts as a picture like any other
                 given = given._replace(augmentation=self._send(parameters))
-            return self._send(self.latents.batch(indices, views)), given
+            return self._send(latents.batch(indices, views)), given
         is_mirrored = (draws[:, 1] < 0.5) & self.flip
         positions = draws[:, 2]
         if self.pairing and self.pairing.window:  # a crop moves along both sides, by the draw's first and later digits
             positions = np.column_stack([positions, positions * 2**20 % 1])
         if self.resident is None:
-            pixels = self.pictures.pixels(indices, positions)
+            pixels = self.data.pictures.pixels(indices, positions)
         else:
             pixels = self.resident[self._send(torch.from_numpy(indices))]
         conditions = None
-        if self.conditions:
-            conditions = from_pixels(self._send(self.conditions.pixels(indices, positions)))
+        if self.data.conditions:
+            conditions = from_pixels(self._send(self.data.conditions.pixels(indices, positions)))
         elif self.pairing and self.degraded_share:
             random = np.random.default_rng((draws[:, 2] * 2**53).astype(np.int64))
             conditions = self._send(degrade(self.pairing.derive(from_pixels(pixels)), self.degraded_share, random))
@@ -86,9 +89,27 @@ class PictureStream:
         return x0, given._replace(image=None if conditions is None else self._mirrored(conditions, is_mirrored))
 
     def _mirrored(self, x: Tensor, is_mirrored: np.ndarray) -> Tensor:
-        return (
-            torch.where(self._send(torch.from_numpy(is_mirrored)).view(-1, 1, 1, 1), x.flip(3), x) if self.flip else x
-        )
+        mask = torch.from_numpy(is_mirrored).view(-1, 1, 1, 1)
+        return torch.where(self._send(mask), x.flip(3), x) if self.flip else x
 
     def _send(self, tensor: Tensor) -> Tensor:
         return send(tensor, self.device)
+
+
+def degrade(x: Tensor, share: float, random: np.random.Generator) -> Tensor:
+    """Degrade about a `share` of the grey or RGB pictures (B, C, H, W) in [-1, 1], which are on the host.
+
+    An upscaler that has seen blur, noise and JPEG does not sharpen the faults of real small pictures.
+    """
+    x, (height, width) = x.clone(), x.shape[2:]
+    for number in np.flatnonzero(random.random(len(x)) < share):
+        # A crop may begin anywhere in a block.
+        top, left = random.integers(BLOCK, size=2).tolist()
+        pixels = np.pad(to_pixels(x[number, None])[0].numpy(), ((top, BLOCK), (left, BLOCK), (0, 0)), "symmetric")
+        blur, noise = (random.random(2) ** 2 * (MOST_BLUR, MOST_NOISE)).tolist()
+        blurred = np.asarray(Image.fromarray(pixels.squeeze()).filter(ImageFilter.GaussianBlur(blur)))
+        noisy = random.normal(blurred, noise).round().clip(0, 255).astype(np.uint8)
+        Image.fromarray(noisy).save(file := io.BytesIO(), "JPEG", quality=int(random.integers(*QUALITIES)))
+        saved = np.atleast_3d(np.array(Image.open(file)))[top : top + height, left : left + width]
+        x[number] = from_pixels(torch.from_numpy(saved)[None])[0]
+    return x

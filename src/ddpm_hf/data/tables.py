@@ -3,6 +3,7 @@
 import glob
 import io
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -143,14 +144,14 @@ def _array_rank(kind: Any) -> int:
     return (depth + len(getattr(kind, "shape", ()))) * is_number
 
 
+def _holds_bytes(kind: Any) -> bool:
+    return (isinstance(kind, dict) and "bytes" in kind) or "binary" in getattr(kind, "dtype", "")
+
+
 def _image_columns(features: dict[str, Any]) -> list[str]:
     """List the columns that are typed as pictures; or else those that are stored like pictures; or else arrays."""
     typed = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
-    stored = [
-        name
-        for name, kind in features.items()
-        if (isinstance(kind, dict) and "bytes" in kind) or "binary" in getattr(kind, "dtype", "")
-    ]
+    stored = [name for name, kind in features.items() if _holds_bytes(kind)]
     return typed or stored or [name for name, kind in features.items() if _array_rank(kind) >= 2]
 
 
@@ -158,21 +159,16 @@ def _find_classes(
     table: datasets.Dataset, asked: str | None, image_column: str, needed: bool, named: dict[str, list[str]]
 ) -> tuple[str | None, list[str]]:
     features = table.features
-    candidates = list(named) or [
-        name
-        for name, kind in features.items()
-        if name != image_column
-        and isinstance(kind, datasets.Value)
-        and any(word in kind.dtype for word in ("int", "string", "bool"))
-    ]
-    if not named:
-        candidates = [name for name in candidates if name.rpartition(".")[2].lower() in LABEL_COLUMNS] or candidates
+    types = {name: kind.dtype for name, kind in features.items() if isinstance(kind, datasets.Value)}
+    discrete = [name for name, dtype in types.items() if name != image_column and re.search("int|string|bool", dtype)]
+    usual = [name for name in discrete if name.rpartition(".")[2].lower() in LABEL_COLUMNS]
+    candidates = list(named) or usual or discrete
     if not (asked or len(candidates) == 1 or (needed and candidates)):
         return None, []
     column = pick_column(features, "label", asked, candidates)
     if column in named:
         return column, named[column]
-    if not isinstance(features[column], datasets.Value):
+    if column not in types:
         raise InputError(f"the column {column} does not hold one class for each picture")
     if not are_classes(column, table.with_format("arrow")[column][:].to_pylist(), bool(asked), needed):
         return None, []

@@ -5,18 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
 from ..config.sampling import PUBLISHED_DINO
+from ..data.cache import Pictures
 from ..errors import InputError, first_line, flag, require_extra
 from ..images import to_pixels
 from ..models.execution import fingerprint
 from ..runtime.devices import autocast, exact_fp32
 from ..runtime.graphs import Splitter
 from ..runtime.names import locate
+from ..runtime.processes import Processes
 
 DINO_SIDE = 224  # as in Stein et al. 2023
 QUICK_DINO_SIDE = 112  # which takes a quarter of the time
@@ -45,6 +48,10 @@ class FeatureNetwork:
         pixels = to_pixels(x).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
         with exact_fp32(torch.float32, self.device):
             return self.splitter.run(lambda part: self.encode(part).float().cpu(), pixels)
+
+    def of(self, pictures: Pictures, indices: np.ndarray, processes: Processes) -> Tensor:
+        """Return the features of some pictures, sharing the work among the processes."""
+        return processes.map(lambda batch: self(pictures.batch(batch)), indices, PICTURES_AT_ONCE, "Features")
 
 
 def dinov2(
@@ -93,9 +100,7 @@ def inception(weights_file: str | Path | None, device: torch.device) -> FeatureN
         tensors.seek(0)
         model = port.FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"], tensors).to(device)
     except Exception as error:  # the download, the file format and torchvision's import each fail their own way
-        raise InputError(
-            f"cannot load the Inception network (see {flag('inception_weights')}): {first_line(error)}"
-        ) from error
+        raise InputError(f"cannot load Inception (see {flag('inception_weights')}): {first_line(error)}") from error
     name = "inception-v3" if weights_file is None else "inception-v3 from a local file"
     caveats = [] if weights_file is None else [UNPUBLISHED.format(name)]
     return FeatureNetwork(name, fingerprint(model), caveats, lambda x: torch.cat(model(x.to(device)), dim=1), device)

@@ -22,7 +22,7 @@ from ..pipeline.sample import Series, default_batch_size
 from ..runtime.devices import compute_dtype
 from . import statistics
 from .features import dinov2
-from .samples import Measured, Scoring, Tick, class_labels, describe_data, needs_labels, over_pictures
+from .samples import Measured, Scoring, class_labels, describe_data, needs_labels
 from .statistics import psnr, ssim
 
 PREFERRED_SPLITS = ("test", *HELD_OUT_SPLITS, "train")
@@ -45,9 +45,8 @@ def select(scoring: Scoring, pipeline: DDPMPipeline, source: Source, count: int,
     if (history.withheld or history.data_digest) and seeks_withheld and not is_unseen:
         as_trained = replace(scoring, config=replace(scoring.config, center_crop=history.center_crop is not False))
         pictures = as_trained.read(source, pipeline)
-        withheld = pictures.distinct[
-            np.isin(pictures.short_hashes(pictures.distinct), (history.withheld or "").split())
-        ]
+        hashes = pictures.short_hashes(pictures.distinct)
+        withheld = pictures.distinct[np.isin(hashes, (history.withheld or "").split())]
         if history.data_digest and pictures.digest.startswith(history.data_digest):
             withheld = withheld_indices(pictures)
         if len(withheld):
@@ -68,14 +67,16 @@ def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, see
     _, pictures, indices, is_held_out = select(scoring, pipeline, source, count, seeks_unseen)
     estimator = Estimator(pipeline.diffusion, config.exact, config.seed)
 
-    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
+    def job(numbers: np.ndarray) -> Tensor:
         chosen = indices[numbers]
         labels = class_labels(pipeline, source, pictures.labels[chosen]) if conditional else None
         denoiser = pipeline.denoiser(len(chosen), config.precision, labels)
-        return estimator.measure(denoiser, pipeline.encode(pictures.batch(chosen)), numbers.tolist(), tick)
+        return estimator.measure(
+            denoiser, pipeline.encode(pictures.batch(chosen)), numbers.tolist(), scoring.processes.is_main
+        )
 
     batch_size = config.batch_size or default_batch_size(pipeline)
-    measured = over_pictures(scoring.processes, job, len(indices), batch_size, "Bound", estimator.evaluations)
+    measured = scoring.processes.map(job, np.arange(len(indices)), batch_size, "Bound")
     bound = asdict(estimator.summarise(measured))
     about = {"conditional": conditional, "held_out": is_held_out}
     about |= scoring.noise(lambda kept: estimator.summarise(measured[kept]).bpd, len(measured))
@@ -91,7 +92,7 @@ def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> M
     if others := [name for name in names if name not in allowed]:
         raise InputError(f"this paired model has no {others[0]}; its scores are {', '.join(allowed)}")
     source = scoring.open(knows_classes=bool(pipeline.class_names), prefer=PREFERRED_SPLITS)
-    if (pairing.kind == GIVEN) != bool(config.condition_dir or config.condition_column):
+    if (pairing.kind == GIVEN) != (config.pairing_kind == GIVEN):
         way = f"{flag('condition_dir')} or {flag('condition_column')}"
         raise InputError(f"this model needs {way}" if pairing.kind == GIVEN else f"this model takes no {way}")
     count = config.num_images or (DEFAULT_WINDOWS if pairing.window else DEFAULT_PAIRS)
@@ -110,20 +111,19 @@ def score_pairs(scoring: Scoring, pipeline: DDPMPipeline, pairing: Pairing) -> M
             return side.batch(indices[numbers])
         return from_pixels(torch.tensor(side.whole(indices[numbers[0]]))[None])
 
-    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
+    def job(numbers: np.ndarray) -> Tensor:
         """Return (B, 3, 2 + features): PSNR, SSIM and features of the samples, the baseline and the truths."""
         truths = read(pictures, numbers)
         conditions = (read(given, numbers) if given else pairing.derive(truths)).clamp(-1, 1)
         # A series takes its conditions in turn, so they are rolled to where this batch begins.
         series = Series(pipeline, config, labels, conditions.roll(int(numbers[0]), 0), {"own_size": True})
         sides = [series.pictures(numbers.tolist()), plain_baseline(conditions, truths), truths]
-        tick()
         rows = [[psnr(x, truths)[:, None], ssim(x, truths)[:, None], *([network(x)] if network else [])] for x in sides]
         return torch.stack([torch.cat(row, dim=1) for row in rows], dim=1)
 
     series = Series(pipeline, config)
     batch_size = 1 if pairing.window else series.batch_size
-    ours, plain, real = over_pictures(scoring.processes, job, len(indices), batch_size, "Pairs").unbind(1)
+    ours, plain, real = scoring.processes.map(job, np.arange(len(indices)), batch_size, "Pairs").unbind(1)
     about = {"count": len(indices), "real_count": len(indices), "sampler": config.sampler, "steps": series.steps}
     about |= {"held_out": is_held_out, **describe_data(source, pictures)}
     if network:

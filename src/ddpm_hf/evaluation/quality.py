@@ -24,16 +24,8 @@ from ..runtime.processes import Processes
 from ..runtime.storage import cache_root, new_cache_folder
 from . import statistics
 from .copies import COPY_RATIOS, CopyDetector
-from .features import (
-    DINO_SIDE,
-    INCEPTION_FEATURES,
-    PICTURES_AT_ONCE,
-    QUICK_DINO_SIDE,
-    FeatureNetwork,
-    dinov2,
-    inception,
-)
-from .samples import Measured, Samples, Scoring, Tick, over_pictures
+from .features import DINO_SIDE, INCEPTION_FEATURES, QUICK_DINO_SIDE, FeatureNetwork, dinov2, inception
+from .samples import Measured, Samples, Scoring
 
 PUBLISHED_COUNT = 50_000
 OWN_PROTOCOL = ("precision", "recall", "nearest", "class_accuracy")
@@ -66,13 +58,9 @@ def real_features(
             return load_file(folder / "features.safetensors")["features"].numpy()
         return None
 
-    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
-        tick()
-        return network(real.batch(numbers))
-
     if (cached := processes.on_main(read)) is not None:
         return torch.from_numpy(cached)
-    features = over_pictures(processes, job, len(real), PICTURES_AT_ONCE, "Real features")
+    features = network.of(real, np.arange(len(real)), processes)
     if processes.is_main:
         with Extras().attempt("cache the real features", OSError), new_cache_folder(folder) as staging:
             save_file({"features": features}, staging / "features.safetensors")
@@ -92,19 +80,17 @@ def score_samples(
     # A picture's duplicate would be its nearest neighbour, at a distance of nothing.
     usable = len(real.distinct) if {*OWN_PROTOCOL} & {name for _, names in networks for name in names} else len(real)
     if networks and min(samples.count, usable) <= statistics.NEIGHBOURS:
-        raise InputError(
-            f"scores need at least 4 samples and 4 different real pictures; got {samples.count} and {usable}"
-        )
+        raise InputError(f"scores need at least 4 samples and 4 distinct pictures; got {samples.count} and {usable}")
     detector = CopyDetector(searched.views(), searched.distinct) if "copies" in config.names else None
 
-    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
+    def job(numbers: np.ndarray) -> Tensor:
         x = samples.batch(numbers)
-        tick()
         return torch.cat([network(x) for network, _ in networks] + ([detector.ratios(x)] if detector else []), dim=1)
 
     of_real = [real_features(network, real, config.cache_dir, processes) for network, _ in networks]
     widths = [features.shape[1] for features in of_real] + ([len(COPY_RATIOS)] if detector else [])
-    of_samples = over_pictures(processes, job, samples.count, samples.batch_size, "Samples").split(widths, 1)
+    rows = processes.map(job, np.arange(samples.count), samples.batch_size, "Samples")
+    of_samples = rows.split(widths, 1)
     about = {"count": samples.count, **samples.origin}
     scores = {}
     if detector:
@@ -178,9 +164,7 @@ def _nearest(
     if draws:
         with Extras().attempt(f"write {NEAREST}", (OSError, InputError)):
             drawn = samples.batch(suspects.numpy()).cpu()
-            rows = [
-                torch.cat([x[None], real.batch(real.distinct[near.numpy()])])
-                for x, near in zip(drawn, neighbours[suspects])
-            ]
+            shown = real.distinct[neighbours[suspects].numpy()]
+            rows = [torch.cat([x[None], real.batch(indices)]) for x, indices in zip(drawn, shown)]
             file = str(write_grid(grid(to_pil(torch.cat(rows)), len(rows[0])), config.output_dir, NEAREST))
     return distances[:, 0] / among_real, file

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 from torch import Tensor
 
@@ -22,13 +21,10 @@ from ..pipeline.pipeline import DDPMPipeline
 from ..pipeline.sample import Series
 from ..runs.names import GRID
 from ..runtime.processes import Processes
-from ..runtime.progress import progress_bar
 from .results import jackknife
 
 DEFAULT_SAMPLES = 1000
 Measured = dict[str, dict[str, Any]]  # by metric
-Tick = Callable[[], object]
-Job = Callable[[np.ndarray, Tick], Tensor]
 
 
 @dataclass(frozen=True)
@@ -98,9 +94,8 @@ def _read_matching(
     """Read `source` in `shape`. A size or channels that training would not have taken must be asked for."""
     channels, size = shape[0], shape[1:]
     own = source.usual_size or size
-    is_fitted = (
-        source.view.window or encoding.resized or max(own) > MAX_KEPT_SIDE or choose_size(source, config) == size
-    )
+    was_resized = source.view.window or encoding.resized or max(own) > MAX_KEPT_SIDE
+    is_fitted = was_resized or choose_size(source, config) == size
     found = config.size or (size if is_fitted else own)
     if found != size:
         raise InputError(
@@ -141,16 +136,3 @@ def describe_data(source: Source, pictures: Pictures) -> dict[str, Any]:
 def needs_labels(pipeline: DDPMPipeline) -> bool:
     """Tell whether a model has classes, and never trained without one."""
     return bool(pipeline.class_names) and no_class(pipeline.unet) is None
-
-
-def over_pictures(processes: Processes, job: Job, count: int, batch_size: int, title: str, ticks: int = 1) -> Tensor:
-    """Share `job(numbers, tick)` for all numbers below `count` among the processes, and return its rows to each.
-
-    `job` calls `tick` `ticks` times for each batch, to move the progress bar.
-    """
-    mine = np.array_split(np.arange(count), processes.count)[processes.index]
-    batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-    with progress_bar(title, len(batches) * ticks, disable=not processes.is_main) as progress:
-        # Arrays travel between processes by value; tensors would bring their device.
-        rows = [job(numbers, progress.update).numpy() for numbers in batches]
-    return torch.from_numpy(np.concatenate(processes.gather(rows)))

@@ -83,9 +83,8 @@ def _score(scoring: Scoring, pipeline: DDPMPipeline | None, model: str, affordab
     """Score a model, or else the folder `model`. A summary draws no more than `affordable` samples."""
     config = scoring.config
     if pipeline:
-        scoring = replace(
-            scoring, open=partial(scoring.open, channels=pipeline.picture_shape[0], pairing=pipeline.pairing)
-        )
+        as_trained = partial(scoring.open, channels=pipeline.picture_shape[0], pairing=pipeline.pairing)
+        scoring = replace(scoring, open=as_trained)
     if config.metrics and "bpd" in config.names:
         if pipeline is None:
             raise InputError(f"bpd needs a model, and {model} holds none; choose other {flag('metrics')} for a folder")
@@ -93,9 +92,7 @@ def _score(scoring: Scoring, pipeline: DDPMPipeline | None, model: str, affordab
             raise InputError(pipeline.why_no_bound)
     if pipeline and pipeline.pairing:
         scores = score_pairs(scoring, pipeline, pipeline.pairing)
-    elif (
-        {*PAIRED_METRICS} & {*config.names} or config.condition_dir or config.condition_column or config.condition_from
-    ):
+    elif {*PAIRED_METRICS} & {*config.names} or config.pairing_kind:
         raise InputError("psnr, ssim and conditions need a model that was trained on paired pictures")
     else:
         scores = _asked(scoring, pipeline, model) if config.metrics else _summary(scoring, pipeline, model, affordable)
@@ -123,9 +120,7 @@ def _asked(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str) -> Meas
 
 
 def _has_classes(pipeline: DDPMPipeline | None, source: Source) -> bool:
-    return (
-        bool(pipeline and pipeline.class_names and source.class_names) and int((source.labels >= 0).sum()) > NEIGHBOURS
-    )
+    return bool(pipeline and pipeline.class_names and (source.labels >= 0).sum() > NEIGHBOURS)
 
 
 def _summary(scoring: Scoring, pipeline: DDPMPipeline | None, folder: str, affordable: int) -> Measured:

@@ -98,7 +98,8 @@ def ssim(x: Tensor, truths: Tensor) -> Tensor:
         return F.conv2d(F.conv2d(planes, weights.view(1, 1, -1, 1)), weights.view(1, 1, 1, -1)).view(len(x), -1)
 
     a, b = (x.clamp(-1, 1) + 1) / 2, (truths + 1) / 2
-    product, squares = local_mean(a) * local_mean(b), local_mean(a) ** 2 + local_mean(b) ** 2
+    mean_a, mean_b = local_mean(a), local_mean(b)
+    product, squares = mean_a * mean_b, mean_a**2 + mean_b**2
     brightness = (2 * product + SSIM_CONSTANTS[0]) / (squares + SSIM_CONSTANTS[0])
     covariance, variances = local_mean(a * b) - product, local_mean(a * a + b * b) - squares
     return (brightness * (2 * covariance + SSIM_CONSTANTS[1]) / (variances + SSIM_CONSTANTS[1])).mean(1)

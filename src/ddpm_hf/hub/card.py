@@ -122,9 +122,8 @@ class CardText:
         block = f"<!-- ddpm-hf: begin {_checksum(text)} -->\n{text}\n<!-- ddpm-hf: end -->".replace("\n", self.newline)
         if self.own_text != self.body:
             blocks = iter([block])
-            return replace(
-                self, body=_BLOCK.sub(lambda old: next(blocks, "") if _is_intact(old) else old[0], self.body)
-            )
+            body = _BLOCK.sub(lambda old: next(blocks, "") if _is_intact(old) else old[0], self.body)
+            return replace(self, body=body)
         if re.search(_MARKER, self.body):
             logger.warning(
                 "The card's marked block was edited, so it is kept as your text and a new one follows it. "
@@ -161,9 +160,8 @@ class SavedModel:
         """Read the model in `folder`. `parameters` is the count to assume where the weights are not there."""
         info, unet, scheduler = ModelInfo(), {}, {}
         with suppress(OSError, ValueError, TypeError, AttributeError):
-            unet, scheduler = (
-                dict(json.loads((folder / name).read_bytes())) for name in (UNET_CONFIG, SCHEDULER_CONFIG)
-            )
+            texts = [(folder / name).read_bytes() for name in (UNET_CONFIG, SCHEDULER_CONFIG)]
+            unet, scheduler = (dict(json.loads(text)) for text in texts)
             info = ModelInfo.from_config(unet)
         with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS, "np") as weights:
             parameters = sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.keys())  # noqa: SIM118
@@ -222,9 +220,8 @@ def _render_block(model: SavedModel, repo_id: str | None) -> str:
 
 @cache
 def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ddpm_hf", "hub"), trim_blocks=True, keep_trailing_newline=True
-    )
+    loader = jinja2.PackageLoader("ddpm_hf", "hub")
+    environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     environment.filters |= {"text": _as_text, "number": _as_number}
     return environment.get_template("card.md.jinja")
 
@@ -240,7 +237,7 @@ def _shapes(model: SavedModel) -> dict[str, Any]:
         depth, rows, columns = map(_whole, info.pairing.shape((height, width)))
         pairing = {"height": rows, "width": columns, "colours": COLOURS.get(depth), "mode": MODES.get(depth)}
         factor = max(1, _whole(info.pairing.factor))
-        step = math.lcm(factor, 2 ** (len(model.unet.get("block_out_channels", [0])) - 1)) // factor
+        step = replace(info.pairing, reduction=factor).side_step(len(model.unet.get("block_out_channels", [0])))
         pairing |= {"factor": factor, "step": step, "gain": info.pairing.gain and float(info.pairing.gain)}
         pairing |= {"colours_grey": info.pairing.kind == "grey", "is_map": bool(info.pairing.map)}
         pairing |= {"id_colours": info.pairing.map == "ids" and list(ID_COLOURS), "luma": list(LUMA)}
@@ -262,9 +259,8 @@ def _sampling(model: SavedModel) -> dict[str, Any]:
     timesteps = int(scheduler.get("num_train_timesteps", 1000))
     is_linear = scheduler.get("beta_schedule") in ("linear", "scaled_linear")
     upscales = bool(model.info.pairing and model.info.pairing.gain) and not student
-    solves = (
-        is_linear and timesteps > SNIPPET_STEPS and not (student or upscales or scheduler.get("rescale_betas_zero_snr"))
-    )
+    is_usual = not (student or upscales or scheduler.get("rescale_betas_zero_snr"))
+    solves = is_usual and is_linear and timesteps > SNIPPET_STEPS
     steps = UPSCALING_STEPS if upscales else SNIPPET_STEPS if solves else timesteps
     return {
         "timesteps": timesteps,

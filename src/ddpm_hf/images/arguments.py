@@ -19,7 +19,7 @@ Given = Source | Sequence[Source] | Tensor | np.ndarray
 def read_batch(
     sources: Given, shape: tuple[int, int, int], ranges: Ranges | None = None, name: str = "image", view: View = WHOLE
 ) -> Tensor:
-    """Pictures for a model of `shape` (C, H, W), as (B, C, H, W) in [-1, 1]; float64, so they return exactly.
+    """Read pictures for a model of `shape` (C, H, W), as (B, C, H, W) in [-1, 1]; float64, so they return exactly.
 
     Files and PIL images are read as training reads them, in the model's `ranges` or else their own.
     Arrays are taken as the pipeline returns them: `np` channels last and `pt` channels first, floats in [0, 1]
@@ -79,24 +79,15 @@ def _read_file(source: Source, shape: tuple[int, int, int], ranges: Ranges, view
 
 
 def read_masks(sources: Given, images: Any, size: tuple[int, int]) -> Tensor:
-    """Boolean (B, 1, H, W), true where a mask is white. Each has the model's size, or else its picture's."""
-    if isinstance(sources, Tensor | np.ndarray):
-        if isinstance(sources, np.ndarray) and sources.ndim == 3 and sources.shape[1:] == size:
-            sources = sources[..., None]
-        masks = as_unit_batch(sources)
-        sizes, allowed = [tuple(masks.shape[2:])], {size}
-    else:
-        listed = sources if isinstance(sources, list | tuple) else [sources]
-        masks = torch.cat([to_unit(read_batch(source, (1, *size))) for source in listed])
-        sizes = [_size_of(source, size) for source in listed]
-        allowed = {
-            size,
-            *(_size_of(image, size) for image in (images if isinstance(images, list | tuple) else [images])),
-        }
-    for height, width in set(sizes) - allowed:
+    """Read masks as (B, 1, H, W), true where they are white. Each has the model's size, or else its picture's."""
+    if isinstance(sources, np.ndarray) and sources.ndim == 3 and sources.shape[1:] == size:
+        sources = sources[..., None]
+    is_array = isinstance(sources, Tensor | np.ndarray)
+    allowed = {size} if is_array else {size, *sizes_of(images)}
+    for height, width in sizes_of(sources) - allowed:
         expected = " or ".join(f"{h}x{w}" for h, w in sorted(allowed))
         raise InputError(f"mask_image is {height}x{width} (height x width), but must be {expected} to fit the image")
-    return is_white(masks)
+    return is_white(as_unit_batch(sources) if is_array else to_unit(read_batch(sources, (1, *size))))  # type: ignore[arg-type]
 
 
 def is_white(masks: Tensor) -> Tensor:
@@ -105,12 +96,8 @@ def is_white(masks: Tensor) -> Tensor:
     return masks.mean(-3, keepdim=True) >= white / 2
 
 
-def _size_of(source: Any, of_arrays: tuple[int, int]) -> tuple[int, int]:
-    return of_arrays if isinstance(source, Tensor | np.ndarray) else upright_size(source)
-
-
 def as_unit_batch(array: Tensor | np.ndarray) -> Tensor:
-    """An `np` or `pt` picture, or batch of them, as float (B, C, H, W) in [0, 1]."""
+    """Return an `np` or `pt` picture, or batch of them, as float (B, C, H, W) in [0, 1]."""
     x = torch.tensor(np.atleast_3d(array).copy()).movedim(-1, -3) if isinstance(array, np.ndarray) else array.cpu()
     x = x.double() / 255 if x.dtype == torch.uint8 else x.double()
     if not 0 <= x.min() <= x.max() <= 1:

@@ -277,7 +277,7 @@ def _open_tiff(file: IO[bytes]) -> Iterator[Any]:
 def _picture_pages(tiff: Any) -> list[Page]:
     tiff.pages.useframes = False
     found: list[Page] = [
-        (number, page.offset) for number, page in enumerate(tiff.pages) if not (page.is_reduced or page.is_mask)
+        (at, page.offset) for at, page in enumerate(tiff.pages) if not (page.is_reduced or page.is_mask)
     ]
     if tiff.is_imagej and (tiff.imagej_metadata or {}).get("images", 1) > len(found):
         raise InputError("it is an ImageJ stack whose pages are not all listed; save it as BigTIFF")
@@ -345,9 +345,8 @@ def _decode_tiff(file: IO[bytes], place: Page | None, as_bands: bool) -> Raster 
         values = page.asarray(squeeze=False, maxworkers=1)  # (separate bands, depth, H, W, contiguous bands)
         values = np.moveaxis(values[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, bands)
         kind = _kind_of(values.dtype, page.bitspersample if isinstance(page.bitspersample, int) else 8)
-        values, alpha = (
-            (values[..., :colours], None) if as_bands else _split_alpha(values[..., : colours + has_alpha], kind)
-        )
+        values = values[..., : colours + (has_alpha and not as_bands)]
+        values, alpha = (values, None) if as_bands else _split_alpha(values, kind)
         return Raster(
             values,
             kind,

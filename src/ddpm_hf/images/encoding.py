@@ -73,9 +73,5 @@ def save_values(values: np.ndarray, path: Path, has_bands: bool) -> None:
     else:
         import tifffile
 
-        tifffile.imwrite(
-            path,
-            values,
-            photometric="rgb" if values.ndim == 3 and not has_bands else "minisblack",
-            planarconfig="contig",
-        )
+        is_colour = values.ndim == 3 and not has_bands
+        tifffile.imwrite(path, values, photometric="rgb" if is_colour else "minisblack", planarconfig="contig")

@@ -172,9 +172,8 @@ def _fitted(image: Image.Image, orientation: int, size: tuple[int, int], max_asp
         corner = (steps - kept) // 2
         return image.crop(tuple((np.concatenate([corner, corner + kept]) * view.step).tolist()))
     scale = max(size[0] / image.height, size[1] / image.width)
-    height, width = (
-        min(max(side, round(have * scale)), int(side * max_aspect)) for side, have in zip(size, image.size[::-1])
-    )
+    covering = round(image.height * scale), round(image.width * scale)
+    height, width = (min(max(side, whole), int(side * max_aspect)) for side, whole in zip(size, covering))
     return image if image.size == (width, height) else ImageOps.fit(image, (width, height), resampling)
 
 

@@ -64,7 +64,8 @@ def encode(autoencoder: AutoencoderKL, pictures: Tensor) -> Tensor:
     if not _runs_rewritten(autoencoder, pictures):
         return _run(autoencoder, lambda x: autoencoder.encode(x).latent_dist.mean, pictures, 1)
     mix = autoencoder.quant_conv or torch.nn.Identity()
-    return _run(autoencoder, lambda x: mix(_rewritten(autoencoder.encoder, x)).chunk(2, 1)[0], pictures, 1)
+    encoder = partial(_rewritten, autoencoder.encoder, fingerprint(autoencoder.encoder))
+    return _run(autoencoder, lambda x: mix(encoder(x)).chunk(2, 1)[0], pictures, 1)
 
 
 def decode(autoencoder: AutoencoderKL, latents: Tensor) -> Tensor:
@@ -72,7 +73,8 @@ def decode(autoencoder: AutoencoderKL, latents: Tensor) -> Tensor:
     if not _runs_rewritten(autoencoder, latents):
         return _run(autoencoder, lambda z: autoencoder.decode(z).sample, latents, reduction(autoencoder))
     mix = autoencoder.post_quant_conv or torch.nn.Identity()
-    return _run(autoencoder, lambda z: _rewritten(autoencoder.decoder, mix(z)), latents, reduction(autoencoder))
+    decoder = partial(_rewritten, autoencoder.decoder, fingerprint(autoencoder.decoder))
+    return _run(autoencoder, lambda z: decoder(mix(z)), latents, reduction(autoencoder))
 
 
 @torch.no_grad()
@@ -104,9 +106,10 @@ def _runs_rewritten(autoencoder: AutoencoderKL, x: Tensor) -> bool:
 _kept: WeakKeyDictionary[torch.nn.Module, tuple[str, list[Callable[[Tensor], Tensor]]]] = WeakKeyDictionary()
 
 
-def _rewritten(coder: torch.nn.Module, x: Tensor) -> Tensor:
+def _rewritten(coder: torch.nn.Module, now: str, x: Tensor) -> Tensor:
+    """Run an encoder or decoder whose weights have the hash `now`."""
     weights, layers = _kept.get(coder, ("", []))
-    if weights != (now := fingerprint(coder)):
+    if weights != now:
         _kept.clear()
         size = (len(x), *x.shape[2:]) if runs_packed(torch.float32, x.device) else None
         _kept[coder] = _, layers = now, rewrite_coder(coder, Mode(torch.float32, size=size))

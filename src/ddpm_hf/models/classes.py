@@ -25,7 +25,7 @@ class ClassIndex(int):
 class Classes(Kind):
     """Conditioning on a class, through the network's own class embedding."""
 
-    slot = "labels"
+    field = "labels"
     argument = "class_labels"
 
     def __init__(self, unet: UNet2DModel) -> None:

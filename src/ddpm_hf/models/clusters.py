@@ -23,7 +23,7 @@ CLUSTER_DROPOUT = 0.1  # the share of pictures that train without their cluster
 class Clusters(ModelMixin, ConfigMixin, Kind):
     """A model's clusters. They hold nothing of the pictures but how many each had."""
 
-    slot = "cluster"
+    field = "cluster"
     argument = "latents"
 
     offsets: Tensor  # (count, width)

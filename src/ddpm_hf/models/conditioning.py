@@ -39,7 +39,7 @@ UNCONDITIONAL = Conditioning()
 class Kind(ABC):
     """One kind of conditioning, such as classes. It says what the network is told in training and in sampling."""
 
-    slot: ClassVar[str]  # the field of `Conditioning` that it fills
+    field: ClassVar[str]  # the field of `Conditioning` that it fills
     argument: ClassVar[str]  # of the pipeline's call
 
     @abstractmethod
@@ -61,8 +61,8 @@ def for_training(
     """Turn what the data gives for `x0` into what the network is told. `is_dropped` has a mask for each field."""
     values = {}
     for kind in kinds:
-        mask = is_dropped[kind.slot] if is_dropped else torch.zeros(len(x0), dtype=torch.bool)
-        values[kind.slot] = kind.for_training(x0, getattr(given, kind.slot), mask)
+        mask = is_dropped[kind.field] if is_dropped else torch.zeros(len(x0), dtype=torch.bool)
+        values[kind.field] = kind.for_training(x0, getattr(given, kind.field), mask)
     return Conditioning(augmentation=given.augmentation, **values)
 
 
@@ -79,14 +79,14 @@ def for_sampling(
         told = Conditioning()
         for kind in kinds:
             value = kind.for_sampling(arguments[kind.argument], count, size, told)
-            told = told._replace(**{kind.slot: kind.dropped(value) if kind is dropping else value})
+            told = told._replace(**{kind.field: kind.dropped(value) if kind is dropping else value})
         return told
 
     conditioning = fill(None)
     if guidance_scale == 1:
         return conditioning, None
     for kind in kinds:
-        if arguments[kind.argument] is not None and kind.dropped(getattr(conditioning, kind.slot)) is not None:
+        if arguments[kind.argument] is not None and kind.dropped(getattr(conditioning, kind.field)) is not None:
             return conditioning, fill(kind)
     raise InputError(
         f"{flag('guidance_scale')} needs {flag('class_labels')} or {flag('condition_image')}, and a model that was "

@@ -2,7 +2,8 @@
 
 __lazy_modules__ = ["diffusers"]  # it takes seconds to import, and `inspect` does without
 
-from dataclasses import dataclass, field
+import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -21,14 +22,14 @@ HALVES = {"left": "right", "right": "left"}  # the condition's half of each pict
 UPSCALING_STEPS = 2
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Pairing(Kind):
     """What kind of picture a paired model takes as its condition."""
 
     kind: str  # GIVEN, or one of HALVES, or how the condition is made from the target: "grey" or one of REDUCTIONS
     channels: int
     can_be_dropped: bool  # whether the network has also trained with zeros in its place, which guidance needs
-    ranges: dict[str, Any] = field(default_factory=dict)  # the condition files' black and white
+    ranges: dict[str, Any] = dataclasses.field(default_factory=dict)  # the condition files' black and white
     map: str | None = None  # "ids" or "colours", if conditions are maps of classes
     reduction: int | None = None  # how many times smaller given conditions are
     # An upscaler that is trained from the start sees crops from a window of each photograph, at its own scale. It
@@ -36,7 +37,7 @@ class Pairing(Kind):
     window: int | None = None
     gain: float | None = None
 
-    slot = "image"
+    field = "image"
     argument = "condition_image"
 
     @property
@@ -44,10 +45,9 @@ class Pairing(Kind):
         """How many times larger a result is than its condition."""
         return self.reduction or REDUCTIONS.get(self.kind, 1)
 
-    @property
-    def is_derived(self) -> bool:
-        """Whether conditions are made from the targets, and not read."""
-        return self.kind == "grey" or self.kind in REDUCTIONS
+    def side_step(self, levels: int) -> int:
+        """Return what a condition's sides must be multiples of, for a network of so many levels."""
+        return math.lcm(self.factor, 2 ** (levels - 1)) // self.factor
 
     def prepare(self, pictures: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return what is diffused for some pictures, and their conditions at the same size."""
@@ -68,9 +68,8 @@ class Pairing(Kind):
         """`given` is (B, C, H, W) in [0, 1]. One condition serves all the pictures."""
         if len(given) not in (1, count):
             raise InputError(f"got {len(given)} condition_image for {count} pictures")
-        return resized(given.float() * 2 - 1, tuple(side * self.factor for side in given.shape[2:])).expand(
-            count, -1, -1, -1
-        )
+        enlarged = resized(given.float() * 2 - 1, tuple(side * self.factor for side in given.shape[2:]))
+        return enlarged.expand(count, -1, -1, -1)
 
     def dropped(self, value: Tensor) -> Tensor | None:
         return torch.zeros_like(value) if self.can_be_dropped else None

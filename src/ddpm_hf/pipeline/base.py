@@ -95,9 +95,14 @@ class BasePipeline(diffusers.DDPMPipeline):
         return self.info.pairing
 
     @property
+    def is_upscaler(self) -> bool:
+        """Whether it models the difference from a bicubic enlargement, and so takes conditions of any size."""
+        return bool(self.pairing and self.pairing.gain)
+
+    @property
     def default_steps(self) -> int | None:
         """The few steps that an upscaler takes unless it is told otherwise; None for a student or any other model."""
-        return UPSCALING_STEPS if self.pairing and self.pairing.gain and not self.student_steps else None
+        return UPSCALING_STEPS if self.is_upscaler and not self.student_steps else None
 
     @property
     def class_names(self) -> list[str]:
@@ -210,11 +215,8 @@ class BasePipeline(diffusers.DDPMPipeline):
             self.check_is_diffusion("be guided, beyond the guidance that distillation baked in")
         if not self.class_names and any(label is not None for label in as_list(class_labels)):
             raise InputError("class_labels were given, but this model has no classes")
-        arguments = {
-            "class_labels": class_labels,
-            "condition_image": self.read_conditions(condition_image),
-            "latents": latents,
-        }
+        conditions = self.read_conditions(condition_image)
+        arguments = {"class_labels": class_labels, "condition_image": conditions, "latents": latents}
         both = for_sampling(self.conditioning, arguments, count, self.picture_shape[1:], guidance_scale)
         conditioning, unguided = map_tensors(lambda field: send(field, self.execution_device), both)
         check_range("autoguidance_scale", autoguidance_scale, 0)
@@ -239,7 +241,7 @@ class BasePipeline(diffusers.DDPMPipeline):
         if given is None:
             raise InputError(f"this model was trained on paired pictures, and needs {flag('condition_image')}")
         shape = pairing.shape(self.picture_shape[1:])
-        if pairing.gain and isinstance(given, Tensor) and given.ndim == 4:  # tiles, of any size
+        if self.is_upscaler and isinstance(given, Tensor) and given.ndim == 4:  # tiles, of any size
             shape = shape[0], given.shape[2], given.shape[3]
         ranges = pairing.ranges or self.encoding.ranges
         return (read_batch(given, shape, ranges, "condition_image", View(map=pairing.map)) + 1) / 2
@@ -295,11 +297,7 @@ class BasePipeline(diffusers.DDPMPipeline):
         location = os.path.expanduser(pretrained_model_name_or_path)
         index = cls.load_config(location, **{name: kwargs[name] for name in DOWNLOAD_OPTIONS if name in kwargs})
         parts = [name for name, kind in index.items() if isinstance(kind, list) and len(kind) == 2 and kind[1]]
-        if unknown := [name for name in parts if name not in ("unet", "scheduler", "vqvae")]:
-            raise InputError(
-                f"its {index.get('_class_name')} has a part that ddpm-hf would not run, {unknown[0]}; "
-                "open it with that pipeline"
-            )
+        check_parts(str(index.get("_class_name")), parts)
         try:
             pipe = super().from_pretrained(location, **{"use_safetensors": True} | kwargs)
         except OSError as error:
@@ -340,22 +338,20 @@ class BasePipeline(diffusers.DDPMPipeline):
         update_info(self.unet, clusters=clusters and clusters.config.count)
         folder = Path(save_directory).expanduser()
         # Stock uploads the whole folder, and a run's has previews and checkpoints that no check has passed.
-        is_guarded = push_to_hub and bool(self.info.history.sources)
+        stock_pushes = push_to_hub and not self.info.history.sources
         modified = {path: path.stat().st_mtime_ns for path in folder.glob(WEIGHTS_FILES)}
         try:
             if guide:
                 guide.unet.save_pretrained(folder / GUIDE)
             if clusters:
                 clusters.save_pretrained(folder / CLUSTERS)
-            super().save_pretrained(
-                str(folder), True, variant, max_shard_size, push_to_hub and not is_guarded, **kwargs
-            )
+            super().save_pretrained(str(folder), True, variant, max_shard_size, stock_pushes, **kwargs)
         except SafetensorError as error:  # a full disk, for which other files raise an OSError
             raise OSError(f"cannot write the weights: {error}") from error
         for path in folder.glob(WEIGHTS_FILES):
             if modified.get(path) != path.stat().st_mtime_ns:
                 follow_umask(path)
-        if is_guarded:
+        if push_to_hub and not stock_pushes:
             options = {name: value for name, value in kwargs.items() if name in PUSH_OPTIONS}
             self.push_to_hub(options.pop("repo_id", folder.name), variant=variant, **options)
 
@@ -375,6 +371,12 @@ class BasePipeline(diffusers.DDPMPipeline):
         if index["scheduler"][1] == "DDPMScheduler":
             index["scheduler"][0] = "diffusers"
         return json.dumps(index, indent=2, sort_keys=True) + "\n"
+
+
+def check_parts(kind: str, parts: list[str]) -> None:
+    """Refuse a pipeline of the class `kind` that has other parts than ours."""
+    if unknown := [name for name in parts if name not in ("unet", "scheduler", "vqvae")]:
+        raise InputError(f"its {kind} has a part that ddpm-hf would not run, {unknown[0]}; open it with that pipeline")
 
 
 def count_pictures(batch_size: int, **given: Any) -> int:

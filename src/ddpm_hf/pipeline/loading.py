@@ -24,6 +24,7 @@ from ..runtime.devices import find_device
 from ..runtime.names import locate
 from ..runtime.processes import start_processes
 from ..scheduler import DDPMScheduler, check_is_ddpm
+from .base import check_parts
 from .pipeline import DDPMPipeline
 
 logger = logging.getLogger(__name__)
@@ -83,12 +84,7 @@ def open_model(
     if isinstance(model, DDPMPipeline):
         return model.with_parts()
     if isinstance(model, diffusers.DiffusionPipeline):
-        if unknown := {name for name, part in model.components.items() if part is not None} - {
-            "unet",
-            "scheduler",
-            "vqvae",
-        }:
-            raise InputError(f"the {type(model).__name__} has a part that ddpm-hf would not run, {min(unknown)}")
+        check_parts(type(model).__name__, [name for name, part in model.components.items() if part is not None])
         return DDPMPipeline(**model.components)
     return load_pipeline(model, cache_dir, device, options.allow_pickle)
 

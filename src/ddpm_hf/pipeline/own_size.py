@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError, flag
-from ..images import Given, read_each, sizes_of
-from ..images.arguments import is_white
+from ..images import Given, sizes_of
+from ..images.arguments import is_white, read_each
 from ..images.reading import View
 from ..models.classes import as_list
 from ..models.pairing import luma
@@ -156,9 +156,9 @@ def _through_tiles(
     assert pairing
     factor = pairing.factor
     # In pixels of the input. Only a model of the difference from bicubic works at other sizes than its own.
-    step = math.lcm(factor, 2 ** (len(pipe.unet.config.block_out_channels) - 1)) // factor
+    step = pairing.side_step(len(pipe.unet.config.block_out_channels))
     padded = [-(-side // step) * step for side in small.shape[1:]]
-    if pairing.gain:
+    if pipe.is_upscaler:
         tile = [_least_tile(whole, TILE // factor, OVERLAP // factor, step) for whole in padded]
     else:
         tile = [side // factor for side in size]

@@ -16,7 +16,8 @@ from torch import Tensor
 from .. import samplers
 from ..config.options import SAMPLERS
 from ..errors import InputError, RunError, check_choice, check_range, flag
-from ..images import Given, read_batch, read_masks, to_unit
+from ..images import Given, read_batch, to_unit
+from ..images.arguments import read_masks
 from ..models.classes import as_list, every_class
 from ..models.execution import Network, device_of
 from ..models.info import KEY

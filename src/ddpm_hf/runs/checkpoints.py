@@ -72,10 +72,8 @@ def read_state(folder: Path) -> dict[str, Any]:
     """Return a checkpoint's position, settings and checksums."""
     with _reading(folder, STATE_JSON):
         state = json.loads((folder / STATE_JSON).read_bytes())
-        if state["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} has checkpoint format version {state['format_version']}; upgrade ddpm-hf to open it"
-            )
+        if (version := state["format_version"]) > FORMAT_VERSION:
+            raise InputError(f"{folder} has checkpoint format version {version}; upgrade ddpm-hf to open it")
         if state.pop("checksum") != _seal(state):
             raise ValueError("the checksum differs")
     return state

@@ -114,10 +114,8 @@ def our_pictures(folder: Path, entries: Collection[str]) -> tuple[set[str], set[
         samples, grids = _listed(folder, "pictures"), _listed(folder, "sheets") | _listed(folder, "model")
     if RUN_MARKER in entries:  # earlier releases kept no list
         patterns = (SAMPLES, f"{PREVIEWS}/step-*.png")
-        found = (
-            path for start in ("", f"{SET_ASIDE_PREFIX}*/") for name in patterns for path in folder.glob(start + name)
-        )
-        grids |= {path.relative_to(folder).as_posix() for path in found}
+        for pattern in (*patterns, *(f"{SET_ASIDE_PREFIX}*/{name}" for name in patterns)):
+            grids |= {path.relative_to(folder).as_posix() for path in folder.glob(pattern)}
     return samples - {GRID}, grids | samples & {GRID}
 
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 from ..errors import InputError, flag
 from ..models.migrations import upgrade_settings
+from ..runtime.exits import how_to_resume
 from .checkpoints import check_whole, checkpoints, newest_whole, read_state, write_state
 from .model_folder import ModelFolder, read_marker
 from .names import INDEX, LOG, MODEL_FILES, NEXT_RUN, PREVIEWS, RUN_MARKER, SAMPLES, SPARE_PREFIX
@@ -100,21 +101,16 @@ class RunFolder(ModelFolder):
         if checkpoint and self._holds(checkpoint):
             self.continues = True
             return checkpoint
+        choose_another = f"choose another {flag('output_dir')}"
         if not checkpoint and base and Path(base).exists() and self._is_replaced_by_a_run(Path(base)):
-            raise InputError(
-                f"the model to start from lies in {flag('output_dir')}, where it would be replaced; choose another"
-            )
+            raise InputError(f"the model to start from lies in {self.root}, and would be replaced; {choose_another}")
         self.check_free((*MODEL_FILES, SAMPLES, LOG, RUN_MARKER))
         if (self.exists(INDEX) or checkpoints(self.root)) and not overwrite:
-            resuming = (
-                f"continue it with {flag('resume_from_checkpoint', 'latest')}, " if checkpoints(self.root) else ""
-            )
-            raise InputError(
-                f"{self.root} already holds a run: {resuming}replace it with {flag('overwrite_output_dir', True)}, "
-                f"or choose another {flag('output_dir')}"
-            )
+            ways = f"{how_to_resume()}, " if checkpoints(self.root) else ""
+            ways += f"replace it with {flag('overwrite_output_dir', True)}, or {choose_another}"
+            raise InputError(f"{self.root} already holds a run: {ways}")
         if any(self.root.glob("checkpoint-[0-9]*/*")) and not overwrite:
-            raise InputError(f"{self.root} already holds a run of another program; choose another {flag('output_dir')}")
+            raise InputError(f"{self.root} already holds a run of another program; {choose_another}")
         return checkpoint
 
     def _locate(self, asked: str | Path | None, overwrite: bool) -> Path | None:
@@ -128,9 +124,7 @@ class RunFolder(ModelFolder):
             return checkpoint
         checkpoint = newest_whole(self.root)
         if checkpoint is None and checkpoints(self.root) and not overwrite:
-            raise InputError(
-                f"every checkpoint in {self.root} is damaged; restore one, or choose another {flag('output_dir')}"
-            )
+            raise InputError(f"every checkpoint in {self.root} is damaged; restore one, or change {flag('output_dir')}")
         return checkpoint
 
     def _holds(self, checkpoint: Path) -> bool:
@@ -182,9 +176,7 @@ class RunFolder(ModelFolder):
         self._drop_next_run()
         self.awaits_takeover = bool(self._abandoned) or (self.exists(INDEX) and not self.continues)
         if self.awaits_takeover:
-            logger.info(
-                "%s stays as it is until the first checkpoint; the log is in %s/ till then", self.root, NEXT_RUN
-            )
+            logger.info("%s stays as it is until the first checkpoint; till then, see %s/", self.root, NEXT_RUN)
         else:
             self._claim()
         if self.continues and checkpoint and checkpoint.name.startswith(SPARE_PREFIX) and not self.awaits_takeover:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import parse_flag_from_env, recursively_apply
 from torch import Tensor
 
 from ..config.options import PRECISIONS
@@ -105,12 +105,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def map_tensors[Nested](function: Callable[[Tensor], Tensor], nested: Nested) -> Nested:
     """Apply `function` to each tensor of `nested`, which is a tensor, None, or a tuple of those to any depth."""
-    if isinstance(nested, Tensor):
-        return function(nested)  # type: ignore[return-value]
-    if not isinstance(nested, tuple):
-        return nested
-    parts = [map_tensors(function, part) for part in nested]
-    return getattr(nested, "_make", tuple)(parts)  # type: ignore[return-value]
+    return recursively_apply(function, nested)
 
 
 def tensors_in(nested: Any) -> list[Tensor]:

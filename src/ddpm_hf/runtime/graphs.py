@@ -101,9 +101,7 @@ class Graph:
         gc.disable()  # a collection that freed another graph would spoil this one (pytorch#161037)
         try:
             # `thread_local` lets other threads, such as NCCL's watchdog, go on using CUDA meanwhile.
-            with torch.cuda.graph(
-                graph, pool=pool, stream=_side_stream(self.device), capture_error_mode="thread_local"
-            ):
+            with torch.cuda.graph(graph, pool, _side_stream(self.device), capture_error_mode="thread_local"):
                 output = function(*inputs)
         finally:
             if was_collecting:

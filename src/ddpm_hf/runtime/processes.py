@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as distributed
@@ -16,6 +17,7 @@ from torch import Tensor
 from ..config.options import DeviceOptions
 from ..errors import InputError, RunError, flag
 from .devices import best_device, find_device
+from .progress import progress_bar
 
 # The other processes wait while the first decodes the data.
 GROUP_TIMEOUT = timedelta(hours=2)
@@ -66,6 +68,14 @@ class Processes:
     def gather[T](self, items: list[T]) -> list[T]:
         """Join the lists of all processes, in order."""
         return items if self.count == 1 else gather_object(items)
+
+    def map(self, job: Callable[[np.ndarray], Tensor], indices: np.ndarray, batch_size: int, title: str) -> Tensor:
+        """Share `indices` among the processes, run `job` on them in batches, and return all its rows to each."""
+        mine = np.array_split(indices, self.count)[self.index]
+        batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+        progress = progress_bar(title, len(batches), iterable=batches, disable=not self.is_main)
+        rows = [job(batch).numpy() for batch in progress]  # tensors would bring their device to the other processes
+        return torch.from_numpy(np.concatenate(self.gather(rows)))
 
 
 def start_processes(options: DeviceOptions) -> Processes:

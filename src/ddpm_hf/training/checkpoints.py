@@ -107,9 +107,8 @@ class CheckpointWriter:
         """Make what `save` writes the folder's model."""
         with _writing(f"the model to {self.folder.root}"):
             self.folder.take_over()
-            export(
-                self.folder, save, self.folder.continues, self.repository.id if self.repository else self.hub_model_id
-            )
+            repo_id = self.repository.id if self.repository else self.hub_model_id
+            export(self.folder, save, self.folder.continues, repo_id)
             self.folder.continues = True
 
     def _write(

@@ -13,8 +13,7 @@ from ..config.sampling import SMALL_DINO
 from ..config.training import TrainConfig
 from ..data.training_set import TrainingSet
 from ..errors import InputError, flag
-from ..evaluation.features import PICTURES_AT_ONCE, QUICK_DINO_SIDE, dinov2
-from ..evaluation.samples import Tick, over_pictures
+from ..evaluation.features import QUICK_DINO_SIDE, dinov2
 from ..models.clusters import Clusters
 from ..pipeline.pipeline import DDPMPipeline
 from ..runs.names import STATE_TENSORS
@@ -78,12 +77,7 @@ def _features(data: TrainingSet, indices: np.ndarray, run: Run[TrainConfig]) -> 
             raise InputError(f"{failures[0]}. To train without clusters, pass {flag('clusters', False)}")
         logger.warning("Training without clusters, which gives worse pictures: %s", failures[0])
         return None
-
-    def job(numbers: np.ndarray, tick: Tick) -> Tensor:
-        tick()
-        return network(data.pictures.batch(indices[numbers]))
-
-    return over_pictures(processes, job, len(indices), PICTURES_AT_ONCE, "Clustering")
+    return network.of(data.pictures, indices, processes)
 
 
 def cluster_counts(labels: Tensor) -> dict[int, int]:

@@ -47,13 +47,8 @@ class CopyGuard:
         self.copy_check = CopyCheck(data)
         self.first_images = FIRST_EPOCH * len(data.indices)
         pictures = data.pictures
-        self.source = PictureSet(
-            len(pictures),
-            pictures.unordered_digest,
-            list(pictures.shape),
-            config.center_crop,
-            config.preserve_input_precision,
-        )
+        reading = list(pictures.shape), config.center_crop, config.preserve_input_precision
+        self.source = PictureSet(len(pictures), pictures.unordered_digest, *reading)
         self.kept: DDPMPipeline | None = None
         self.kept_at: dict = {}  # its `steps`, `seconds` and `copies`
         self.streak = 0
@@ -63,6 +58,11 @@ class CopyGuard:
         others = [source for source in sources if source.digest != self.source.digest]
         is_from_an_earlier_release = is_resumed and others == sources  # so its one source is this, without a digest
         update_training(pipeline.unet, sources=[*([] if is_from_an_earlier_release else others), self.source])
+
+    def kept_by(self, steps: float) -> int:
+        """Return how many states a run of so many steps may keep."""
+        first_check = max(LEAST_GAP, self.first_images / self.config.pictures_per_step)
+        return int(steps >= first_check and not self.config.allow_copies)
 
     def check(self, state: TrainState) -> Verdict:
         """Return the verdict on this step's model, measuring it if it has none."""

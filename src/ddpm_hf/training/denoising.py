@@ -37,8 +37,8 @@ from ..samplers import tuning
 from ..scheduler import DDPMScheduler
 from .callbacks import TrainState, tensors_under
 from .clustering import STATE_KEY
-from .copy_guard import LEAST_GAP, CopyGuard
-from .guides import FIRST_STEP, GuideKeeper
+from .copy_guard import CopyGuard
+from .guides import GuideKeeper
 from .latents import views_in_use
 from .resuming import describe_data
 from .run import Run
@@ -122,6 +122,7 @@ class DenoisingTask(Task):
         from_source = starts_fine_tuning and not pipeline.pairing and not uncleared_sources(pipeline)
         self.guide_keeper = GuideKeeper(pipeline, from_source) if config.autoguidance else None
         self.guard = CopyGuard(pipeline, config, data, bool(run.resumed))
+        self.keepers: list[Any] = [self.guard, *filter(None, [self.guide_keeper])]
         self.source = self.guard.source
         # A learned variance must see the true spread of x_0, and no other picture fits a paired one's condition.
         is_balanced = config.loss == "balanced" and own_loss is None
@@ -135,31 +136,27 @@ class DenoisingTask(Task):
         self.makes_guide = config.autoguidance
         if not config.autoguidance:
             pipeline.guide = None
-        steps = config.max_train_steps or math.inf
-        guides = 1 if from_source else (steps >= FIRST_STEP) + (steps >= 2 * FIRST_STEP)
-        first_check = max(LEAST_GAP, self.guard.first_images / config.pictures_per_step)
-        keeps_a_state = not config.allow_copies and steps >= first_check
-        self.further_networks = guides * config.autoguidance + keeps_a_state
+        self.further_networks = sum(keeper.kept_by(config.max_train_steps or math.inf) for keeper in self.keepers)
 
-    def batch(self, step: int, images_seen: int, slot: int) -> Batch:
+    def batch(self, step: int, images_seen: int, pass_index: int) -> Batch:
         """Draw pictures, timesteps and noise. Timesteps are stratified over all the passes of the step."""
         config = self.config
         size, epochs = config.train_batch_size, images_seen / len(self.data.indices)
         generator = addressed_generator(Purpose.TIMESTEPS, config.seed, step)
-        t = self.objective.timesteps(config.pictures_per_step, generator).view(size, -1)[:, slot].contiguous()
+        t = self.objective.timesteps(config.pictures_per_step, generator).view(size, -1)[:, pass_index].contiguous()
         is_dropped = {
-            name: torch.rand(size, config.passes, generator=generator)[:, slot] < config.label_dropout
+            name: torch.rand(size, config.passes, generator=generator)[:, pass_index] < config.label_dropout
             for name in ("labels", "image")
         }
-        is_dropped["cluster"] = torch.rand(size, config.passes, generator=generator)[:, slot] < CLUSTER_DROPOUT
+        is_dropped["cluster"] = torch.rand(size, config.passes, generator=generator)[:, pass_index] < CLUSTER_DROPOUT
         if config.class_conditional:  # a cluster would give its class away
             is_dropped["cluster"] |= is_dropped["labels"]
         if self.data.latents:
             self.data.latents.grow(views_in_use(config, images_seen, len(self.data.indices)))
-        x0, given = self.stream.batch(images_seen + slot * size, size)
+        x0, given = self.stream.batch(images_seen + pass_index * size, size)
         pairing = self.pipeline.pairing
         if config.augment and not self.data.latents:
-            generator = addressed_generator(Purpose.AUGMENTATION, config.seed, step, slot)
+            generator = addressed_generator(Purpose.AUGMENTATION, config.seed, step, pass_index)
             parameters = augmentation.draw_parameters(size, augmentation.chance_after(epochs), generator)
             x0 = augmentation.augment(x0, parameters)
             image = None if given.image is None else resized(given.image, x0.shape[2:])
@@ -189,12 +186,8 @@ class DenoisingTask(Task):
         return describe_data(self.data, self.config.class_conditional)
 
     def input_files(self) -> Iterable[str | Path | None]:
-        conditions = self.data.source.conditions
-        return [
-            *self.data.source.files(),
-            *(conditions.files() if conditions else ()),
-            self.config.model_config_name_or_path,
-        ]
+        source = self.data.source
+        return [*(source.conditions or source).files(), self.config.model_config_name_or_path]  # those of both sides
 
     def after_step(self, state: TrainState) -> dict[str, float]:
         if self.guide_keeper:
@@ -208,13 +201,12 @@ class DenoisingTask(Task):
         self.guard.finish(state)
 
     def state_dict(self) -> dict[str, Tensor]:
-        parts: list[Any] = [self.guard, self.guide_keeper]
-        tensors = {part.key + name: value for part in parts if part for name, value in part.state_dict().items()}
+        tensors = {part.key + name: value for part in self.keepers for name, value in part.state_dict().items()}
         return tensors if self.data.clusters is None else tensors | {STATE_KEY: torch.from_numpy(self.data.clusters)}
 
     def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
-        for part in (self.guard, self.guide_keeper):
-            if part and (state := tensors_under(part.key, tensors)):
+        for part in self.keepers:
+            if state := tensors_under(part.key, tensors):
                 part.load_state_dict(state)
 
     def record_progress(self, state: TrainState) -> None:
@@ -249,10 +241,8 @@ class DenoisingTask(Task):
 
     def refine(self, seconds: float) -> bool:
         """Fit the fast sampler, if that was asked for or is cheap."""
-        cost = (
-            tuning.evaluations_to_tune(tuning.DEFAULT_STEP_COUNTS, tuning.DEFAULT_PICTURES)
-            * self._seconds_per_evaluation
-        )
+        evaluations = tuning.evaluations_to_tune(tuning.DEFAULT_STEP_COUNTS, tuning.DEFAULT_PICTURES)
+        cost = evaluations * self._seconds_per_evaluation
         is_wanted = cost < TUNING_SHARE * seconds if self.config.tune is None else self.config.tune
         if not is_wanted or self.pipeline.default_steps:  # an upscaler's few steps have nothing to fit
             return False

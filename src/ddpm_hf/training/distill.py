@@ -58,8 +58,7 @@ def distill(
         teacher.check_is_diffusion("teach another student")
         teacher.unet.float()
         conditions = _read_conditions(run.config, teacher)
-        width = teacher.unet.config.block_out_channels[0]
-        recipe = distillation_recipe(run.config, width, teacher.sample_shape, run.processes.device)
+        recipe = distillation_recipe(run.config, teacher, run.processes.device)
         run.apply_recipe(recipe | {"network": "pretrained", "autoguidance_scale": default_scale(teacher)})
         identity = _check_lesson(run, teacher, conditions)
         levels = teacher_levels(teacher.diffusion, run.config.num_inference_steps)
@@ -75,11 +74,10 @@ def distill(
 
 def _read_conditions(config: DistillConfig, teacher: DDPMPipeline) -> Pictures | None:
     pairing = teacher.pairing
-    if bool(pairing) != bool(config.condition_image):
-        name = flag("condition_image")
-        raise InputError(
-            f"a paired teacher needs a folder of conditions, as {name}" if pairing else f"{name} needs a paired teacher"
-        )
+    if pairing and not config.condition_image:
+        raise InputError(f"a paired teacher needs a folder of conditions, as {flag('condition_image')}")
+    if config.condition_image and not pairing:
+        raise InputError(f"{flag('condition_image')} needs a paired teacher")
     if pairing is None:
         return None
     data = DataConfig(dataset_name=config.condition_image, cache_dir=config.cache_dir)

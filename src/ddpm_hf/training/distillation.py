@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..config.training import DistillConfig
 from ..diffusion import Diffusion
 from ..diffusion.process import per_picture
 from ..hub.grids import is_safe_to_show
-from ..images import grid
+from ..images import grid, to_unit
 from ..models.classes import ClassIndex, every_class, no_class
 from ..models.clusters import CLUSTER_DROPOUT
 from ..models.conditioning import Conditioning
@@ -68,20 +69,20 @@ class DistillationTask(Task):
         self.diffusion = Diffusion(teacher.diffusion.betas, student.scheduler.config.prediction_type)
         self.timesteps = send(torch.from_numpy(stock_timesteps(len(levels))), self.device)
         self.teacher_timesteps = _teacher_timesteps(teacher.diffusion, levels)
-        self._pools: dict[int, tuple[int, Trajectories]] = {}  # by slot, with its number
+        self._pools: dict[int, tuple[int, Trajectories]] = {}  # by pass, with its number
         self._denoiser: Denoiser  # the teacher's, as of the last pool
         self.matching = Matching(self.teacher, self.diffusion, self.dtype)
         self.network.add_module("critic", self.matching.critic)  # so it is optimised, synchronised and saved
 
-    def batch(self, step: int, images_seen: int, slot: int) -> Batch:
+    def batch(self, step: int, images_seen: int, pass_index: int) -> Batch:
         number, turn = divmod(step - 1, POOL_BATCHES * REUSES)
-        if slot not in self._pools or self._pools[slot][0] != number:
-            self._pools[slot] = number, self._solve(number, slot)
+        if pass_index not in self._pools or self._pools[pass_index][0] != number:
+            self._pools[pass_index] = number, self._solve(number, pass_index)
         size = self.config.train_batch_size
-        generator = addressed_generator(Purpose.ORDER, self.config.seed, number, turn // POOL_BATCHES, slot)
+        generator = addressed_generator(Purpose.ORDER, self.config.seed, number, turn // POOL_BATCHES, pass_index)
         order = torch.randperm(POOL_BATCHES * size, generator=generator).view(POOL_BATCHES, size)
         rows = send(order[turn % POOL_BATCHES], self.device)
-        trajectories = map_tensors(lambda tensor: tensor[rows], self._pools[slot][1])
+        trajectories = map_tensors(lambda tensor: tensor[rows], self._pools[pass_index][1])
         return Batch((trajectories, self.matching.timesteps(size), torch.randn_like(trajectories.states[:, 0])))
 
     def loss(self, network: NetworkCall, batch: Batch) -> Tensor:
@@ -110,24 +111,22 @@ class DistillationTask(Task):
             return super().preview()
         count = min(self.config.eval_batch_size, len(self.conditions))
         labels = every_class(self.pipeline.unet)
-        series = Series(self.pipeline, labels=labels, conditions=self._conditions_at(torch.arange(count)))
+        series = Series(self.pipeline, labels=labels, conditions=self.conditions.batch(np.arange(count)))
         return grid(self.pipeline.to_pil(series.pictures(range(count))))
 
     def card_grid(self, preview: Image.Image | None) -> Image.Image | None:
         return super().card_grid(preview) if is_safe_to_show(self.pipeline) else None
 
-    def _conditions_at(self, indices: Tensor) -> Tensor:
-        return self.conditions.batch(indices.numpy())
-
     @torch.no_grad()
-    def _solve(self, number: int, slot: int) -> Trajectories:
+    def _solve(self, number: int, pass_index: int) -> Trajectories:
         teacher, config = self.teacher, self.config
         count = POOL_BATCHES * config.train_batch_size
-        generator = addressed_generator(Purpose.TRAJECTORIES, config.seed, number, slot)
+        generator = addressed_generator(Purpose.TRAJECTORIES, config.seed, number, pass_index)
         noise = send(torch.randn(count, *teacher.sample_shape, generator=generator), self.device)
         images = None
         if self.conditions is not None:
-            images = (self._conditions_at(torch.randint(len(self.conditions), (count,), generator=generator)) + 1) / 2
+            chosen = torch.randint(len(self.conditions), (count,), generator=generator)
+            images = to_unit(self.conditions.batch(chosen.numpy()))
         labels = self._labels(count, generator)
         denoiser = teacher.denoiser(
             count, config.precision, labels, config.guidance_scale, images, config.autoguidance_scale, noise

@@ -45,8 +45,16 @@ class GuideKeeper:
         if from_source:
             pipeline.guide = _as_guide(pipeline, 0)
 
+    def kept_by(self, steps: float) -> int:
+        """Return how many states a run of so many steps keeps."""
+        return 1 if self._has_source else (steps >= FIRST_STEP) + (steps >= 2 * FIRST_STEP)
+
+    @property
+    def _has_source(self) -> bool:
+        return self.pipeline.guide is not None and self.pipeline.guide.steps == 0
+
     def after_step(self, state: TrainState) -> None:
-        if (guide := self.pipeline.guide) and guide.steps == 0:
+        if self._has_source:
             return
         if is_kept_step(state.step, self.pipeline.is_latent) and (self.next is None or self.next.steps < state.step):
             self.pipeline.guide = self.next

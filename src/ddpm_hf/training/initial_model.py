@@ -140,10 +140,9 @@ def read_unet_config(config: TrainConfig) -> dict[str, Any]:
     name = str(config.model_config_name_or_path)
     subfolder = "unet" if os.path.isdir(os.path.join(name, "unet")) else None
     try:
-        found = dict(UNet2DModel.load_config(name, subfolder=subfolder, cache_dir=config.cache_dir))
+        return dict(UNet2DModel.load_config(name, subfolder=subfolder, cache_dir=config.cache_dir))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot read the network config {name}: {first_line(error)}") from error
-    return found
 
 
 SURVEYED_CROPS = 256
@@ -251,7 +250,7 @@ def _gain(pairing: Pairing, data: TrainingSet) -> float:
 
 
 def _inherited_scheduler(config: TrainConfig, model: DDPMPipeline) -> DDPMScheduler:
-    base, spacing = model.ddpm_scheduler, "trailing" if model.pairing and model.pairing.gain else "linspace"
+    base, spacing = model.ddpm_scheduler, "trailing" if model.is_upscaler else "linspace"
     check_process(config, base, "the pretrained model")
     variance = {"variance_type": config.variance_type} if config.variance_type else {}
     scheduler = DDPMScheduler.from_config(base.config, timestep_spacing=spacing, **variance)

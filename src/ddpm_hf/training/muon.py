@@ -4,6 +4,7 @@ Muon is momentum, made orthogonal. `torch.optim.Muon` takes only 2-D parameters 
 convolutions too, and equal shapes share each matrix product.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +15,11 @@ from torch.optim.adamw import adamw
 
 from ..errors import InputError, check_range
 from ..runtime.devices import bf16_or_fp32
-from .recipes import FAST_BETA2, default_rate
 
+# Rates at a first width of 32; fine-tuning takes a share of them.
+RATES = {"muon": 4e-3, "adam": 2e-3}
+FINE_TUNING_SHARES = {"muon": 0.25, "adam": 0.1}
+FAST_BETA2 = 0.95
 MOMENTUM = 0.85
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 4
@@ -26,6 +30,12 @@ ADAM_RATE_BESIDE_MUON = 3
 # Larger temporaries come as fresh pages from the system at every step, which is slow on a CPU.
 CPU_STACK_VALUES = 2**21
 DEVICE_STACK_VALUES = 2**25
+
+
+def default_rate(optimizer: str, width: int, fine_tunes: bool = False) -> float:
+    """Return the learning rate for a network whose first layer has `width` channels."""
+    rate = RATES[optimizer] * math.sqrt(32 / width)
+    return float(f"{rate * FINE_TUNING_SHARES[optimizer] if fine_tunes else rate:.2g}")
 
 
 def create_optimizer(
@@ -90,9 +100,8 @@ class MuonAndAdam(torch.optim.Optimizer):
             if not self.state[parameter]:
                 self.state[parameter] = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
                 self.state[parameter]["step"] = parameter.new_zeros((), dtype=torch.float32)
-        means, squares, steps = (
-            [self.state[p][name] for p in parameters] for name in ("exp_avg", "exp_avg_sq", "step")
-        )
+        states = [self.state[parameter] for parameter in parameters]
+        means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
         gradients = [parameter.grad for parameter in parameters]
         options = {name: group[name] for name in ("lr", "eps", "weight_decay", "fused")}
         options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "amsgrad": False, "maximize": False}

@@ -1,13 +1,11 @@
 """From gradients to new weights and their average, with no host synchronisation, and the schedules of both."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ..config.training import RunConfig
-from ..runtime.devices import DTYPES
 from .muon import create_optimizer
 
 FP16_SCALE = 2.0**14
@@ -29,7 +27,7 @@ class Updater:
         self.averages = list(averages.values())
         self.averaged = [self.named[name] for name in averages]
         self.max_norm = config.max_grad_norm or float("inf")
-        self.scales_loss = DTYPES[config.precision] == torch.float16
+        self.scales_loss = config.precision == "fp16"
         self.loss_scale = torch.tensor(FP16_SCALE if self.scales_loss else 1.0, device=device)
         self.bad_streak = torch.zeros((), device=device)
 
@@ -104,41 +102,30 @@ INVERSE_SQRT_KNEE = 1000
 DIFFUSERS_INV_GAMMA, DIFFUSERS_POWER = 1.0, 0.75
 
 
-@dataclass(frozen=True)
-class RateSchedule:
-    peak: float
-    shape: str
-    warmup: int
-
-    def at(self, step: int, progress: float) -> float:
-        """Return the rate. `progress` is the share of the run's steps or minutes that is spent before this step."""
-        if self.shape != "constant" and step <= self.warmup:
-            return self.peak * step / self.warmup
-        if self.shape.startswith("constant"):
-            return self.peak
-        if self.shape == "inverse_sqrt":
-            return self.peak * min(1.0, math.sqrt(max(INVERSE_SQRT_KNEE, self.warmup) / step))
-        warm = progress * self.warmup / max(1, step - 1)
-        decayed = min(1.0, (progress - warm) / max(1e-12, 1 - warm))
-        # As diffusers' script calls them, `polynomial` has power 1 and `cosine_with_restarts` one cycle.
-        return self.peak * ((1 + math.cos(math.pi * decayed)) / 2 if self.shape.startswith("cosine") else 1 - decayed)
+def learning_rate_at(config: RunConfig, step: int, progress: float) -> float:
+    """Return a step's rate. `progress` is the share of the run's steps or minutes that is spent before it."""
+    peak, shape, warmup = config.learning_rate, config.lr_scheduler, config.lr_warmup_steps
+    if shape != "constant" and step <= warmup:
+        return peak * step / warmup
+    if shape.startswith("constant"):
+        return peak
+    if shape == "inverse_sqrt":
+        return peak * min(1.0, math.sqrt(max(INVERSE_SQRT_KNEE, warmup) / step))
+    warm = progress * warmup / max(1, step - 1)
+    decayed = min(1.0, (progress - warm) / max(1e-12, 1 - warm))
+    # As diffusers' script calls them, `polynomial` has power 1 and `cosine_with_restarts` one cycle.
+    return peak * ((1 + math.cos(math.pi * decayed)) / 2 if shape.startswith("cosine") else 1 - decayed)
 
 
-@dataclass(frozen=True)
-class EmaSchedule:
-    largest: float
-    exponent: int | None  # of the power-function EMA (Karras et al. 2024); None for a constant decay
-    inv_gamma: float | None = None
-    power: float | None = None
-    keeps_start: bool = False  # a pretrained start is worth its share; a random one is not
-
-    def at(self, step: int) -> float:
-        if self.inv_gamma is not None or self.power is not None:
-            power = DIFFUSERS_POWER if self.power is None else self.power
-            return min(self.largest, 1 - (1 + (step - 1) / (self.inv_gamma or DIFFUSERS_INV_GAMMA)) ** -power)
-        if self.exponent is not None:
-            return min(self.largest, (1 - 1 / step) ** (self.exponent + 1))
-        if self.keeps_start or self.largest == 1:
-            return self.largest
-        # The constant decay's average with the start's share taken out, as in Adam's bias correction.
-        return 1 - (1 - self.largest) / (1 - self.largest**step)
+def ema_decay_at(config: RunConfig, step: int) -> float:
+    """Return a step's decay: as in diffusers, or of the power-function EMA (Karras et al. 2024), or constant."""
+    largest = config.ema_max_decay * config.use_ema
+    if config.ema_inv_gamma is not None or config.ema_power is not None:
+        power = DIFFUSERS_POWER if config.ema_power is None else config.ema_power
+        return min(largest, 1 - (1 + (step - 1) / (config.ema_inv_gamma or DIFFUSERS_INV_GAMMA)) ** -power)
+    if config.ema_exponent is not None:
+        return min(largest, (1 - 1 / step) ** (config.ema_exponent + 1))
+    if config.network == "pretrained" or largest == 1:
+        return largest
+    # The share of the random first weights is taken out, as in Adam's bias correction.
+    return 1 - (1 - largest) / (1 - largest**step)

@@ -55,11 +55,7 @@ def check_same_data(data: TrainingSet, pipeline: DDPMPipeline, before: dict[str,
         now["content"] = before["content"]
     if now != before:
         sizes = [f"{side['pictures']} pictures of {'x'.join(map(str, side['shape']))}" for side in (now, before)]
-        detail = (
-            f"{sizes[0]}, not {sizes[1]}"
-            if sizes[0] != sizes[1]
-            else "its pictures, labels, conditions or cropping differ"
-        )
+        detail = "its pictures, labels, conditions or cropping differ" if len({*sizes}) == 1 else ", not ".join(sizes)
         raise InputError(
             f"cannot resume on other data ({detail}). To train this model on it, start a new {flag('output_dir')} "
             f"with {flag('pretrained_model_name_or_path')}"

@@ -15,7 +15,7 @@ from ..runtime.devices import exact_fp32, map_tensors, send
 from ..runtime.graphs import Graph, release_graphs
 from ..runtime.processes import Processes
 from ..runtime.seeds import Purpose, addressed_seed
-from .optimizers import EmaSchedule, RateSchedule, Updater
+from .optimizers import Updater, ema_decay_at, learning_rate_at
 from .run import Run
 from .task import Batch, Task
 
@@ -34,14 +34,6 @@ class Stepper:
         self.processes = run.processes
         self.config = config = task.config
         self.updater = Updater(task.network, task.averages, config)
-        self.rates = RateSchedule(config.learning_rate, config.lr_scheduler, config.lr_warmup_steps)
-        self.decays = EmaSchedule(
-            config.ema_max_decay * config.use_ema,
-            config.ema_exponent,
-            config.ema_inv_gamma,
-            config.ema_power,
-            keeps_start=config.network == "pretrained",
-        )
         # False from the start of an update until the trainer has counted the step; such a state must not be saved.
         self.is_between_steps = True
         self.micro_batches = 1  # into which each pass is split
@@ -64,8 +56,8 @@ class Stepper:
         """Take optimizer step `step`, counted from 1, with `progress` of the run spent before it."""
         while (loss := self._try_passes(step, images_seen)) is None:
             self._use_less_memory()
-        rate = self.rates.at(step, progress)
-        decay = self.decays.at(step)
+        rate = learning_rate_at(self.config, step, progress)
+        decay = ema_decay_at(self.config, step)
         self.is_between_steps = False
         grad_norm = (self.graphed or self.updater).step(rate, decay)
         return {"loss": loss, "grad_norm": grad_norm, "lr": rate, "ema_decay": decay}
@@ -94,12 +86,12 @@ class Stepper:
                     loss += self._add_gradients(part)
         return loss
 
-    def _micro_batches(self, step: int, images_seen: int, slot: int) -> list[Batch]:
+    def _micro_batches(self, step: int, images_seen: int, pass_index: int) -> list[Batch]:
         """Split a pass. Its pictures, timesteps and noise do not depend on how it is split."""
         device = self.task.device
         generator = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
-        generator.manual_seed(addressed_seed(Purpose.NOISE, self.config.seed, step, slot))
-        batch = self.task.batch(step, images_seen, slot)
+        generator.manual_seed(addressed_seed(Purpose.NOISE, self.config.seed, step, pass_index))
+        batch = self.task.batch(step, images_seen, pass_index)
         size = self.config.train_batch_size // self.micro_batches
         parts = [itemgetter(slice(number * size, (number + 1) * size)) for number in range(self.micro_batches)]
         return [batch._replace(rows=map_tensors(part, batch.rows)) for part in parts]

@@ -57,11 +57,11 @@ class Task(ABC):
         pipeline.set_progress_bar_config(disable=True)
 
     @abstractmethod
-    def batch(self, step: int, images_seen: int, slot: int) -> Batch:
+    def batch(self, step: int, images_seen: int, pass_index: int) -> Batch:
         """Return the inputs of one pass of step `step`, which counts from 1. They depend only on the arguments.
 
-        Each pass of each process fills one `slot`, so two processes do what two accumulated passes do. The device's
-        default generator has been seeded for this slot.
+        Each pass of each process has its own `pass_index`, so two processes do what two accumulated passes do. The
+        device's default generator has been seeded for this pass.
         """
 
     @abstractmethod

@@ -28,7 +28,7 @@ from .callbacks import TrainCallback
 from .clustering import with_clusters
 from .denoising import DenoisingTask, Loss
 from .initial_model import StartingPoint, keep_frozen, new_model
-from .recipes import Situation, default_process, default_recipe
+from .recipes import default_process, training_recipe
 from .resuming import check_same_data, check_same_model
 from .run import Run, TrainResult, open_run, run_id
 from .trainer import Trainer
@@ -143,26 +143,13 @@ def fit(
 
 
 def _apply_recipe(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingSet, has_own_loss: bool) -> None:
-    config = run.config
-    situation = Situation(
-        network=config.network,
-        width=pipeline.unet.config.block_out_channels[0],
-        pixels=math.prod(pipeline.sample_shape[1:]),
-        pictures=len(data.indices),
-        prediction_type=pipeline.diffusion.prediction_type,
-        learns_variance=pipeline.diffusion.learns_variance,
-        fine_tunes=config.network == "pretrained",
-        processes=config.processes,
-        device=run.processes.device,
-        is_latent=pipeline.is_latent,
-        is_upscaler=bool(pipeline.pairing and pipeline.pairing.gain),
-    )
-    recipe = default_recipe(config, situation) | {"has_default_dropout": config.dropout is None}
+    config, pictures = run.config, len(data.indices)
+    recipe = training_recipe(config, pipeline, pictures, run.processes.device)
     if config.num_epochs and not config.max_train_steps:
         batch = (config.train_batch_size or recipe["train_batch_size"]) * config.passes
-        config = replace(config, max_train_steps=math.ceil(config.num_epochs * situation.pictures / batch))
+        config = replace(config, max_train_steps=math.ceil(config.num_epochs * pictures / batch))
     run.config = replace(config, has_own_loss=has_own_loss)
-    run.apply_recipe(recipe)
+    run.apply_recipe(recipe | {"has_default_dropout": config.dropout is None})
 
 
 def _record_origin(config: TrainConfig, pipeline: DDPMPipeline, data: TrainingSet, base: UNet2DModel | None) -> None:
@@ -220,9 +207,8 @@ def _announce(run: Run[TrainConfig], pipeline: DDPMPipeline, data: TrainingSet) 
         f"for {config.describe_length()}"
     )
     is_from_scratch = config.recipe == "fast" and config.network != "pretrained" and not run.resumed
-    could_be_latent = data.pictures.channels == 3 and not (
-        data.pictures.has_bands or pipeline.is_latent or pipeline.pairing
-    )
+    is_colour = data.pictures.channels == 3 and not data.pictures.has_bands
+    could_be_latent = is_colour and not (pipeline.is_latent or pipeline.pairing)
     is_slow = run.processes.device.type == "cpu" and min(data.pictures.size) >= latents.DEFAULT_SIDE
     if is_from_scratch and could_be_latent and is_slow and config.latent is None:
         logger.warning(

@@ -131,9 +131,8 @@ class Trainer:
             if self.processes.is_main:
                 self._after_step()
             if state.step >= next_sync or state.step == config.max_train_steps:
-                seconds, signal_number, should_stop = self.processes.largest(
-                    state.seconds, stop.signal_number, state.should_stop
-                )
+                own = state.seconds, stop.signal_number, state.should_stop
+                seconds, signal_number, should_stop = self.processes.largest(*own)
                 if self.processes.count > 1 and not self.is_watched:
                     next_sync = state.step + int(SYNC_SECONDS * state.step / seconds)
         state.seconds = seconds
@@ -144,13 +143,11 @@ class Trainer:
         self._check_streak(max(1, min(state.step, MAX_BAD_STREAK if state.progress < 1 else MAX_BAD_AT_THE_END)))
 
     def _begin(self) -> None:
-        free = shutil.disk_usage(self.folder.root).free
+        free = shutil.disk_usage(self.folder.root).free // 10**6
         size = checkpoint_megabytes(self.state, self.task.further_networks)
         kept = self._checkpoint_limit or "all"
         shared = "beside two copies of the autoencoder in all, " * self.task.pipeline.is_latent
-        logger.info(
-            f"Disk: checkpoints grow to about {size:,} MB, {shared}and {kept} are kept. Free: {free // 10**6:,} MB"
-        )
+        logger.info(f"Disk: checkpoints grow to about {size:,} MB, {shared}and {kept} are kept. Free: {free:,} MB")
         self.callbacks.emit("on_train_begin", self.state)
         self._log(self.task.after_step(self.state))  # a signal or an error may have cut this step's turn off
         if self.state.step == 0:
@@ -242,9 +239,8 @@ class Trainer:
 
     @property
     def _checkpoint_limit(self) -> int | None:
-        return self.config.checkpoints_total_limit or (
-            None if self.config.checkpointing_steps else TIMED_CHECKPOINTS_KEPT
-        )
+        default = None if self.config.checkpointing_steps else TIMED_CHECKPOINTS_KEPT
+        return self.config.checkpoints_total_limit or default
 
     def save_checkpoint(self, block: bool) -> None:
         """Write a checkpoint of this step, once. Unless it is to `block`, that goes on in the background."""
@@ -281,10 +277,8 @@ class Trainer:
         if state.preview:
             self.callbacks.emit("on_preview", state)
         self._validate()
-        cost = time.monotonic() - began
-        self.preview_due = state.seconds + max(
-            FIRST_PREVIEW_SECONDS, cost / PREVIEW_SHARE, state.seconds * PREVIEW_SHARE
-        )
+        affordable = (time.monotonic() - began) / PREVIEW_SHARE
+        self.preview_due = state.seconds + max(FIRST_PREVIEW_SECONDS, affordable, state.seconds * PREVIEW_SHARE)
 
     def _validate(self) -> None:
         self.scores = {}

@@ -29,9 +29,8 @@ def _channels_last(x: Tensor) -> Tensor:
 def _slab(channels: int, group: int) -> int:
     """How many channels a program takes: whole groups, and a multiple of 16 if possible, for wide loads."""
     widths = [width for width in range(group, channels + 1, group) if channels % width == 0]
-    return min(
-        widths, key=lambda width: (width % 16 != 0 or width > MAX_SLAB_CHANNELS, abs(math.log(width / SLAB_CHANNELS)))
-    )
+    aligned = [width for width in widths if width % 16 == 0 and width <= MAX_SLAB_CHANNELS]
+    return min(aligned or widths, key=lambda width: abs(math.log(width / SLAB_CHANNELS)))
 
 
 def _run_norm(kernel: Any, x: Tensor, *tensors: Tensor, groups: int, **options: Any) -> Tensor:

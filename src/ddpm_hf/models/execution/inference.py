@@ -15,11 +15,11 @@ from .convolutions import Mode, runs_packed
 from .rewrite import RewrittenUNet
 from .support import device_of, runs_fused, runs_rewritten, stock_forward
 
-# A CPU batch runs in pieces whose first feature map has this many values, and so stays in the cache.
-PIECE_VALUES = 2**21
-# A GPU gains nothing from larger pieces than this, and a graph of them holds about a gigabyte.
-DEVICE_PIECE_VALUES = 2**25
-# One for each size of piece. Tuning takes turns between two batch sizes, and each may leave a smaller last piece.
+# A CPU batch runs in chunks whose first feature map has this many values, and so stays in the cache.
+CHUNK_VALUES = 2**21
+# A GPU gains nothing from larger chunks than this, and a graph of them holds about a gigabyte.
+DEVICE_CHUNK_VALUES = 2**25
+# One for each size of chunk. Tuning takes turns between two batch sizes, and each may leave a smaller last chunk.
 GRAPHS_KEPT = 4
 
 
@@ -57,17 +57,17 @@ class Network:
             if not self.rewritten:
                 return self._splitter.run(self._stock, x, t.expand(len(x)), conditioning, offset)
             with torch.autocast(x.device.type, enabled=False):
-                return (self._in_pieces if x.is_cpu else self._graphed)(x, t, conditioning.labels, offset)
+                return (self._in_chunks if x.is_cpu else self._graphed)(x, t, conditioning.labels, offset)
 
-    def _in_pieces(self, x: Tensor, t: Tensor, labels: Tensor | None, offset: Tensor | None) -> Tensor:
+    def _in_chunks(self, x: Tensor, t: Tensor, labels: Tensor | None, offset: Tensor | None) -> Tensor:
         count, _, height, width = x.shape
-        count = max(1, min(count, PIECE_VALUES // (height * width * self.unet.conv_in.out_channels)))
+        count = max(1, min(count, CHUNK_VALUES // (height * width * self.unet.conv_in.out_channels)))
         size = (count, height, width) if runs_packed(self.dtype, x.device) else None
         with torch.inference_mode():
             rewritten = self._build(Mode(self.dtype, size=size))
             embedding = rewritten.embed(t, labels, offset).expand(len(x), -1)
-            pieces = [rewritten(*piece) for piece in zip(x.split(count), embedding.split(count))]
-        return torch.cat(pieces)  # outside inference mode, so that callers get an ordinary tensor
+            chunks = [rewritten(*chunk) for chunk in zip(x.split(count), embedding.split(count))]
+        return torch.cat(chunks)  # outside inference mode, so that callers get an ordinary tensor
 
     def _graphed(self, x: Tensor, t: Tensor, labels: Tensor | None, offset: Tensor | None) -> Tensor:
         # Not in inference mode: a capture there would make the generator's state unusable for training's graphs.
@@ -78,7 +78,7 @@ class Network:
             self._graphs = dict([*self._graphs.items(), (x.shape, graph)][-GRAPHS_KEPT:])
             return graph.run(rewritten, x, embedding)
 
-        most = max(1, DEVICE_PIECE_VALUES // (x[0, 0].numel() * self.unet.conv_in.out_channels))
+        most = max(1, DEVICE_CHUNK_VALUES // (x[0, 0].numel() * self.unet.conv_in.out_channels))
         return self._splitter.run(replay, x, rewritten.embed(t, labels, offset).expand(len(x), -1), most=most)
 
     def _build(self, mode: Mode) -> RewrittenUNet:
@@ -105,33 +105,28 @@ class NetworkCache:
 
     def __init__(self) -> None:
         self._kept: Network | None = None
-        self._addresses: list[int] = []
+        self._key: tuple = ()
         self._weights = torch.empty(0)  # a copy on the GPU, where comparing is far quicker than hashing
 
     def __reduce__(self) -> tuple[type, tuple]:
         return NetworkCache, ()  # packed weights and graphs cannot be copied, and a copy can make its own
 
     def get(self, unet: UNet2DModel, dtype: torch.dtype) -> Network:
-        network, kept = Network(unet, dtype), self._kept
+        network = Network(unet, dtype)
         if device_of(unet).type == "meta":  # offloaded, so there is nothing to keep or to compare
-            self._kept, self._weights = None, torch.empty(0)
+            self._kept, self._key, self._weights = None, (), torch.empty(0)
             return network
         # A graph reads some parameters by address, and moving a network changes those.
         addresses = [parameter.data_ptr() for parameter in unet.parameters()]
-        if kept and (kept.unet, kept.dtype, kept.rewritten, self._addresses) != (
-            unet,
-            dtype,
-            network.rewritten,
-            addresses,
-        ):
-            kept = None
+        key = unet, dtype, network.rewritten, addresses
+        kept = self._kept if key == self._key else None
         if device_of(unet).type == "cpu":
             is_same = network.fingerprint == (kept and kept.fingerprint)
         else:
             weights = torch.cat([_in_memory_order(parameter.detach()) for parameter in unet.parameters()])
             is_same = kept is not None and torch.equal(weights, self._weights)
             self._weights = weights
-        self._kept, self._addresses = kept if kept and is_same else network, addresses
+        self._kept, self._key = kept if kept and is_same else network, key
         return self._kept
 
 

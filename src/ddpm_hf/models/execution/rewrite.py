@@ -29,6 +29,10 @@ def _dropout(x: Tensor, rate: float) -> Tensor:
     return (x * kept.view(torch.uint8).to(x.dtype)).div_(1 - rate)
 
 
+def _in_fp32(layer: Any) -> tuple[Tensor, Tensor]:
+    return layer.weight.float(), layer.bias.float()
+
+
 def can_fold(module: Attention) -> bool:
     return module.heads == 1 and module.to_q.in_features == module.to_q.out_features
 
@@ -37,10 +41,8 @@ class SelfAttention:
     def __init__(self, module: Attention, mode: Mode) -> None:
         self.norm = Norm(module.group_norm, mode, silu=False)
         self.heads = module.heads
-        (wq, bq), (wk, bk), (wv, bv), (wo, bo) = (
-            (layer.weight.float(), layer.bias.float())
-            for layer in (module.to_q, module.to_k, module.to_v, module.to_out[0])
-        )
+        layers = module.to_q, module.to_k, module.to_v, module.to_out[0]
+        (wq, bq), (wk, bk), (wv, bv), (wo, bo) = map(_in_fp32, layers)
         wq, bq = wq * module.scale, bq * module.scale
         self.folded = can_fold(module)
         if self.folded:
@@ -114,28 +116,19 @@ class RewrittenUNet:
         self.conv_in, self.conv_out = convolution(unet.conv_in, ends), convolution(unet.conv_out, ends)
         self.end_dtype = ends.dtype
         self.norm_out = Norm(unet.conv_norm_out, mode)
-        deepest = len(unet.down_blocks) - 1
-        self.down = [
-            (
-                _stages(block, mode.halved(level)),
-                convolution(block.downsamplers[0].conv, mode.halved(level)) if level < deepest else None,
-            )
-            for level, block in enumerate(unet.down_blocks)
-        ]
-        self.middle = _stages(unet.mid_block, mode.halved(deepest))
-        self.up = [
-            (
-                _stages(block, mode.halved(level)),
-                upsampling_convolution(block.upsamplers[0].conv, mode.halved(level)) if level else None,
-            )
-            for level, block in zip(range(deepest, -1, -1), unet.up_blocks)
-        ]
+        self.down, self.up = [], []
+        for block in unet.down_blocks:
+            downsample = convolution(block.downsamplers[0].conv, mode) if block.downsamplers else None
+            self.down.append((_stages(block, mode), downsample))
+            mode = mode.halved(1) if downsample else mode
+        self.middle = _stages(unet.mid_block, mode)
+        for block in unet.up_blocks:
+            upsample = upsampling_convolution(block.upsamplers[0].conv, mode) if block.upsamplers else None
+            self.up.append((_stages(block, mode), upsample))
+            mode = mode.halved(-1)
 
         self.sinusoids, self.class_embedding = unet.time_proj, unet.class_embedding
-        self.time_layers = [
-            (layer.weight.float(), layer.bias.float())
-            for layer in (unet.time_embedding.linear_1, unet.time_embedding.linear_2)
-        ]
+        self.time_layers = _in_fp32(unet.time_embedding.linear_1), _in_fp32(unet.time_embedding.linear_2)
         # Every stage's projection of the time embedding, as one matrix.
         stages = [stage for group, _ in [*self.down, (self.middle, None), *self.up] for stage in group]
         self.widths = [len(stage.time_bias) for stage in stages]
