@@ -2,14 +2,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-slow lint gpu
 
 demo: $(VENV)/.base
 	$(BIN)/ddpm-hf demo
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow and not pretrained"
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m "slow or pretrained"
 
 gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu

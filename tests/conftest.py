@@ -1,8 +1,10 @@
+import gc
 import logging
 import os
 import re
 import shutil
 import tempfile
+from dataclasses import replace
 
 import ddpm_hf  # noqa: F401 (it caps a timeout of the Hub's client, before that is imported)
 
@@ -17,9 +19,20 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from huggingface_hub import constants, hf_api  # noqa: E402
 from loopback_hub import TOKEN, LoopbackHub  # noqa: E402
-from support import make_pipeline, quick_config, write_pictures  # noqa: E402
+from support import TINY, make_pipeline, quick_config, write_pictures  # noqa: E402
 
 from ddpm_hf import DDPMPipeline, train  # noqa: E402
+from ddpm_hf.unet import PRESETS  # noqa: E402
+
+# Hundreds of tests train `tiny` for a few steps, and few depend on its widths.
+PRESETS["tiny"] = replace(TINY, widths=(8, 16, 16), groups=2)
+gc.freeze()  # or each full collection would walk the libraries' objects
+
+
+@pytest.fixture(autouse=True)
+def full_width(request, monkeypatch):
+    if any(map(request.node.get_closest_marker, ("full_width", "slow", "gpu"))):
+        monkeypatch.setitem(PRESETS, "tiny", TINY)
 
 
 def pytest_configure(config):

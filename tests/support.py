@@ -19,8 +19,10 @@ from ddpm_hf.data import cache
 from ddpm_hf.data.sources import open_source
 from ddpm_hf.models.classes import with_classes
 from ddpm_hf.training.step import Stepper
+from ddpm_hf.unet import PRESETS
 
 ROOT = Path(__file__).parent.parent
+TINY = PRESETS["tiny"]  # as users have it; see conftest.py
 WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 
 

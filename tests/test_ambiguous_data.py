@@ -153,6 +153,7 @@ def test_cifars_pickles_are_named_with_a_way_out(tmp_path, capsys):
     assert "data_batch_1 is a pickle" in line and "uoft-cs/cifar10" in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["photo.heic", "photo"])
 def test_without_the_extra_a_heic_file_gets_the_command_to_install_it(name, tmp_path):
     import pillow_heif

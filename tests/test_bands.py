@@ -107,6 +107,7 @@ def test_bands_that_do_not_fit_are_named(pictures, tmp_path):
         read(train_data_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_model_learns_the_mean_spread_and_correlation_of_a_field(tmp_path):
     random = np.random.default_rng(0)
     a, b = random.standard_normal((2, 600, 8, 8))

@@ -110,6 +110,7 @@ def test_rate_distortion_plot(model, pictures, tmp_path):
     assert np.asarray(Image.open(tmp_path / "plot.png")).std() > 10
 
 
+@pytest.mark.slow
 def test_demo_can_run_twice(tmp_path):
     for _ in range(2):
         report = cli("demo", "--output_dir", tmp_path, "--max_train_steps=2")
@@ -125,6 +126,7 @@ def test_mistakes_give_one_line(tmp_path, capsys):
     assert capsys.readouterr().err.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_inspect_does_without_the_slow_imports(pictures):
     program = (
         "import sys, ddpm_hf.cli; ddpm_hf.cli.main(sys.argv[1:]); print({'diffusers', 'accelerate'} & {*sys.modules})"
@@ -132,6 +134,7 @@ def test_inspect_does_without_the_slow_imports(pictures):
     assert python("-c", program, "inspect", pictures, "--condition_from=grey").stdout.endswith("set()\n")
 
 
+@pytest.mark.slow
 def test_a_timeout_of_decades_does_not_stop_a_download(finished_run, hub, tmp_path):
     cli("push", finished_run, "--hub_model_id=me/model")
     env = hub.env | {"HF_HUB_ETAG_TIMEOUT": "1500000000"}

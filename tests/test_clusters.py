@@ -153,6 +153,7 @@ def test_a_fit_holds_only_for_its_offsets():
     assert np.array_equal(drawn(pipe), drawn(untuned))
 
 
+@pytest.mark.slow
 def test_each_cluster_learns_its_own_pictures(colours, options, tmp_path, monkeypatch):
     monkeypatch.setattr(clustering, "MEAN_SIZE", 60)
     monkeypatch.setattr(guides, "FIRST_STEP", 64)
@@ -178,6 +179,7 @@ def test_a_run_resumes_exactly_without_the_feature_network(clustered_run, colour
         train(quick_config(colours, tmp_path, clusters=False, max_train_steps=7, **LATEST))
 
 
+@pytest.mark.slow
 def test_two_processes_do_what_two_passes_do(colours, options, tmp_path):
     shared = options | {"max_train_steps": 3, "mixed_precision": "no"}
     two_processes("-m", "ddpm_hf", "train", *quick_flags(colours, tmp_path / "two", **shared))

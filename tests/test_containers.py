@@ -191,8 +191,9 @@ class TestMetadata:
 
 
 def test_a_flag_with_no_effect_and_an_empty_path_are_refused(pictures, tmp_path, capsys, monkeypatch):
-    for flag in ("--label_column", "--image_column", "--dataset_config_name", "--train_data_dir"):
+    for flag in ("--label_column", "--image_column", "--dataset_config_name"):
         assert f"{flag} has no effect" in refusal(capsys, "inspect", "--dataset_name", pictures, flag, "x")
+    assert "each name the data" in refusal(capsys, "inspect", "--dataset_name", pictures, "--train_data_dir", "x")
     monkeypatch.chdir(write_pictures(tmp_path, 1))
     for words in (
         ["inspect", ""],

@@ -226,6 +226,7 @@ class TestAugmentation:
         assert torch.equal(augmentation.augment(x, parameters)[is_plain], x[is_plain])
 
     @pytest.mark.parametrize("network", [{}, {"act_fn": "mish"}], ids=["rewritten", "stock"])
+    @pytest.mark.slow
     def test_none_of_it_shows_in_samples(self, network, tmp_path, monkeypatch):
         """Red above and blue below, which flips, turns and tints would all mix up."""
         from ddpm_hf import create_unet

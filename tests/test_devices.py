@@ -18,6 +18,7 @@ from ddpm_hf.runtime import devices, graphs
 from ddpm_hf.runtime.graphs import Splitter
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="it needs the slot of a real accelerator")
 @pytest.mark.skipif(
     not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
@@ -66,6 +67,7 @@ def test_a_failed_compilation_falls_back_and_takes_none_of_the_runs_time(
     assert_identical(whole_state(tmp_path, 6), whole_state(finished_run, 6))
 
 
+@pytest.mark.slow
 def test_every_process_stops_together_and_returns_to_a_finished_model(pictures, tmp_path):
     """Each line is one string, since the launcher turns buffering off and the processes' words would mix."""
     (tmp_path / "program.py").write_text(f"""

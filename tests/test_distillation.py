@@ -81,6 +81,7 @@ def test_stock_gives_our_pictures_in_three_steps_and_in_a_bare_call(tmp_path, pi
         np.testing.assert_allclose(stock(1, seeded(), output_type="np", **steps).images, ours, atol=0.5 / 255)
 
 
+@pytest.mark.slow
 def test_the_student_comes_nearer_to_its_guided_teacher(tmp_path):
     teacher = make_pipeline(["cat", "dog"])
     teacher.save_pretrained(tmp_path / "teacher")

@@ -136,6 +136,7 @@ def test_a_conditional_model_is_scored(pictures, small_dino):
     assert all(score["value"] > 0 for score in evaluate(make_pipeline(["dog", "cat"]), config).values())
 
 
+@pytest.mark.slow
 def test_two_processes_give_one_processs_scores(pipe, pictures, small_dino, tmp_path):
     pipe.save_pretrained(tmp_path)
     words = [

@@ -50,6 +50,7 @@ def test_a_copy_with_every_part_replaced_as_its_comments_say_trains_and_resumes(
     assert pipe.class_names == ["cat", "dog"] and pipe.info.history.steps == 4
 
 
+@pytest.mark.slow
 def test_the_minimal_loop_saves_a_stock_pipeline_and_replaces_nothing(pictures, tmp_path):
     words = [EXAMPLES / "train_minimal.py", pictures, "--resolution=8", "--max_train_steps=5"]
     python(*words, cwd=tmp_path)
@@ -87,6 +88,7 @@ def kernel(hub, tmp_path, monkeypatch):
     kernel.manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_through_an_interruption_to_a_pushed_model(kernel, hub, small_dino, tmp_path):
     cells = [cell for cell in json.loads((EXAMPLES / "train.ipynb").read_text())["cells"] if "outputs" in cell]
     assert not any(cell["outputs"] or cell["execution_count"] for cell in cells)

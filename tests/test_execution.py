@@ -76,6 +76,7 @@ def every_path(request, monkeypatch):
 
 
 @pytest.mark.parametrize("preset", ["tiny", "latent", "small", "cifar10", "lsun256"])
+@pytest.mark.slow
 def test_presets_match_the_stock_forward(preset):
     unet = randomise(create_unet(preset))
     x, t, _ = inputs(unet, (32, 32), 2)
@@ -151,6 +152,7 @@ def test_missing_private_apis_cost_only_speed(monkeypatch):
     assert relative_error(pipe.denoiser(3)(x, t), pipe.unet(x, t).sample) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the policy is glibc's")
 def test_only_a_command_changes_the_allocator_or_the_warning_filters(pictures, tmp_path):
     program = f"""
@@ -172,6 +174,7 @@ report()
     assert [line for line in lines if line.startswith("report")] == ["report 0 False", "report 1 True"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_training_forward_compiles_as_one_graph(recomputes):
     model = TrainableUNet(randomise(UNet2DModel(**SMALL, dropout=0.1)), torch.float32).train()
@@ -185,6 +188,7 @@ def test_training_forward_compiles_as_one_graph(recomputes):
     assert not torch.allclose(with_dropout, model(x, t))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.system() != "Linux", reason="Triton is built for Linux")
 def test_the_gpu_kernels_are_right_in_tritons_interpreter():
     assert python(ROOT / "tests/kernel_checks.py", env={"TRITON_INTERPRET": "1"}).stdout == "checked\n"

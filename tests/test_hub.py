@@ -35,6 +35,7 @@ def snippet_of(card):
     return re.search(r"```python\n(.*?)```", card, re.S)[1]
 
 
+@pytest.mark.slow
 def test_a_pushed_model_opens_in_stock_diffusers_from_a_repo_id_and_a_folder(hub, pictures, tmp_path):
     options = {"push_to_hub": True, "hub_private_repo": True, "hub_token": TOKEN, "ddpm_num_steps": 40, "tune": True}
     assert cli("train", *quick_flags(pictures, tmp_path / "pets", **options))["repo_id"] == "me/pets"

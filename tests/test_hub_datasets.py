@@ -358,6 +358,7 @@ assert main(["inspect", "them/data"]) == 0 and hosts == {"127.0.0.1"}, hosts
 """
 
 
+@pytest.mark.slow
 def test_a_process_with_only_the_hubs_environment_asks_no_other_host(hub, tmp_path):
     serve(hub, declared())
     assert "2 pictures from them/data" in python("-c", WATCHED, env=hub.env, cwd=tmp_path).stdout

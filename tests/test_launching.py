@@ -73,6 +73,7 @@ def test_a_config_that_contradicts_the_accelerator_is_refused_but_its_defaults_y
         quick_config(pictures, tmp_path, tracker_project_name="../pets")
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_project_the_name_and_the_samples(pictures, tmp_path):
     (tmp_path / "wandb-1.0.dist-info").mkdir()
     (tmp_path / "wandb-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: wandb\nVersion: 1.0\n")
@@ -140,6 +141,7 @@ def test_a_checkpoint_holds_a_callbacks_state_of_its_own_step(pictures, tmp_path
     assert whole_state(tmp_path, 3)["callbacks/CopyGuard.1/step"] == 3
 
 
+@pytest.mark.slow
 def test_all_processes_hold_the_same_weights_after_every_step_on_both_paths(pictures, tmp_path):
     (tmp_path / "program.py").write_text(f"""
 import os, torch, ddpm_hf
@@ -195,6 +197,7 @@ def on_two_machines(commands, homes, envs=({}, {})):
     return machines[0].returncode, (homes[0] / "output").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_two_machines_with_nothing_shared_survive_a_kill_and_equal_accumulation(pictures, tmp_path):
     (tmp_path / "program.py").write_text("""
@@ -225,6 +228,7 @@ sys.exit(ddpm_hf.cli.main(["train", *sys.argv[1:]]))
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_mpis_variables_start_a_group_whose_processes_must_have_the_same_data(pictures, tmp_path):
     group = {"OMPI_COMM_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -234,6 +238,7 @@ def test_mpis_variables_start_a_group_whose_processes_must_have_the_same_data(pi
     assert code == 2 and "on 2 x cpu" in output and "the processes have read different data" in output
 
 
+@pytest.mark.slow
 def test_from_a_hub_dataset_on_two_processes_to_a_model_that_stock_diffusers_opens(
     hub, pictures, tmp_path, monkeypatch
 ):

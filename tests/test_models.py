@@ -130,6 +130,7 @@ def test_running_out_of_memory_gets_one_line(finished_run, tmp_path, capsys, mon
     assert "out of memory" in refusal(capsys, "sample", finished_run, "--output_dir", tmp_path)
 
 
+@pytest.mark.slow
 def test_help_and_class_names_suit_any_console(tmp_path, pictures):
     shutil.copytree(pictures / "cat", tmp_path / "馬")
     shutil.copytree(pictures / "dog", tmp_path / "dog")

@@ -87,6 +87,7 @@ def test_adams_share_of_the_optimizer_is_adamw():
         assert (relative_error(mine, other) < 1e-5) == is_adams, name
 
 
+@pytest.mark.full_width
 def test_the_optimizer_has_the_recipes_rate_and_leaves_frozen_and_unused_parameters():
     unet = randomise(create_unet("tiny", 8))
     unet.mid_block.requires_grad_(False)
@@ -185,6 +186,7 @@ accelerator.end_training()
 """
 
 
+@pytest.mark.slow
 def test_a_whole_loop_under_accelerate_resumes_exactly_and_learns_its_classes(tmp_path):
     (tmp_path / "loop.py").write_text(LOOP)
     two_processes(tmp_path / "loop.py", tmp_path, "no", 200)
@@ -193,6 +195,7 @@ def test_a_whole_loop_under_accelerate_resumes_exactly_and_learns_its_classes(tm
     assert images.mean((1, 2, 3)).tolist() == pytest.approx([0.9, 0.1], abs=0.1)
 
 
+@pytest.mark.slow
 def test_that_loop_in_mixed_precision(tmp_path):
     python("-c", LOOP, tmp_path, "bf16", 8)
     assert UNet2DModel.from_pretrained(tmp_path / "model/unet").conv_out.weight.abs().max() > 1e-3

@@ -2,13 +2,14 @@
 
 import io
 import re
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from scipy import ndimage
-from support import assert_identical, cli, quick_config, random_pixels, seeded, whole_state
+from support import TINY, assert_identical, cli, quick_config, random_pixels, seeded, whole_state
 
 from ddpm_hf import DDPMPipeline, DistillConfig, InputError, distill, load_pipeline, train
 from ddpm_hf.evaluation.statistics import psnr, ssim
@@ -17,6 +18,7 @@ from ddpm_hf.models.info import update_info
 from ddpm_hf.models.pairing import Pairing, with_pairing
 from ddpm_hf.pipeline import own_size
 from ddpm_hf.training.denoising import DenoisingTask
+from ddpm_hf.unet import PRESETS
 
 SIZES = [(1, 1), (5, 3), (33, 50), (70, 9)]
 
@@ -53,10 +55,12 @@ def upscaler(photos, tmp_path_factory):
         "degraded_share": 0.1,
         "allow_copies": True,
     }
-    train(quick_config(photos, folder, condition_from="downscale2", **options))
+    with patch.dict(PRESETS, tiny=TINY):
+        train(quick_config(photos, folder, condition_from="downscale2", **options))
     return folder
 
 
+@pytest.mark.slow
 def test_an_upscaler_beats_bicubic_on_a_new_picture_and_evaluate_says_so(upscaler, tmp_path):
     truth = photograph((66, 90), seed=99)
     truth.save(tmp_path / "new.png")
@@ -70,6 +74,7 @@ def test_an_upscaler_beats_bicubic_on_a_new_picture_and_evaluate_says_so(upscale
     assert scores["ssim"]["value"] > scores["ssim"]["baseline"]
 
 
+@pytest.mark.slow
 def test_an_upscaler_trains_on_crops_at_their_own_scale_and_resumes(upscaler, photos, tmp_path, monkeypatch):
     batches, loss = [], DenoisingTask.loss
     monkeypatch.setattr(DenoisingTask, "loss", lambda *given: batches.append(given[2].rows) or loss(*given))
@@ -93,6 +98,7 @@ def test_an_upscaler_trains_on_crops_at_their_own_scale_and_resumes(upscaler, ph
 
 
 @pytest.mark.parametrize("kind", ["difference", "whole pictures", "student"])
+@pytest.mark.slow
 def test_every_upscaler_gives_a_multiple_of_each_inputs_size(kind, upscaler, photos, pipe, tmp_path):
     if kind == "student":
         distill(
@@ -107,6 +113,7 @@ def test_every_upscaler_gives_a_multiple_of_each_inputs_size(kind, upscaler, pho
     assert [result.size for result in results] == [(2 * width, 2 * height) for height, width in SIZES]
 
 
+@pytest.mark.slow
 def test_tiles_leave_no_seam_and_the_network_never_sees_more_than_one(upscaler, monkeypatch):
     pipe, small, seen = load_pipeline(upscaler), photograph((64, 70), 5), []
     monkeypatch.setattr(pipe, "noise_source", lambda *given: lambda like: torch.zeros(like.shape))
@@ -161,6 +168,7 @@ def test_edits_and_translations_cover_the_whole_picture(pipe, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["downscale2", "grey"])
+@pytest.mark.slow
 def test_the_cards_loop_gives_our_picture_at_any_size(kind, upscaler, photos, tmp_path, monkeypatch):
     if kind == "grey":
         train(quick_config(photos, tmp_path, condition_from=kind, resolution=8, learning_rate=0.05))

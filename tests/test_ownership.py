@@ -185,7 +185,9 @@ class TestRuns:
         cli(*sample("~/run", "~/out"))
         load_pipeline("~/run").save_pretrained("~/copy")
         flags = quick_flags(pictures, run, model=None, overwrite_output_dir=True)
-        assert "lies in --output_dir" in refusal(capsys, "train", *flags, "--pretrained_model_name_or_path=~/run")
+        assert "the model to start from lies in" in refusal(
+            capsys, "train", *flags, "--pretrained_model_name_or_path=~/run"
+        )
         train(quick_config(pictures, "~/new", max_train_steps=1))
         assert {path.name for path in tmp_path.iterdir()} == {"run", "out", "out-grid.png", ".ddpm-hf", "copy", "new"}
 

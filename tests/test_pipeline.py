@@ -156,6 +156,7 @@ def test_saves_as_stock_with_no_path_and_no_pickle(pipe, tmp_path):
         DDPMPipeline.from_pretrained(tmp_path / "first")
 
 
+@pytest.mark.slow
 def test_imports_stay_light():
     python(
         "-c",

@@ -249,6 +249,7 @@ def test_a_fault_in_a_callbacks_state_never_costs_the_weights(state, steps, fini
     assert_identical(whole_state(tmp_path, 6), whole_state(finished_run, 6))
 
 
+@pytest.mark.slow
 def test_the_callers_choice_of_tf32_neither_raises_nor_is_lost(pictures, tmp_path):
     program = f"""
 import torch, ddpm_hf
@@ -269,6 +270,7 @@ for choice in ("ieee", "tf32"):
     assert python("-c", program, cwd=tmp_path).stdout.split() == ["ieee", "tf32"]
 
 
+@pytest.mark.slow
 def test_a_notebook_may_make_its_own_accelerator_before_or_after(pictures, tmp_path):
     program = f"""
 import accelerate, ddpm_hf

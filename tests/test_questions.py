@@ -128,6 +128,7 @@ def test_the_held_out_pictures_are_found_after_the_folder_has_changed(center_cro
     assert score["held_out"] and len(withheld) == 3 and torch.equal(seen[1].pictures.batch(seen[1].indices), withheld)
 
 
+@pytest.mark.slow
 def test_a_python_caller_sees_the_runs_messages_unless_it_chose_a_level(pictures, tmp_path):
     program = f"""
 import logging, sys, ddpm_hf

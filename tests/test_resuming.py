@@ -163,6 +163,7 @@ def test_an_occupied_folder_is_refused_and_overwriting_spares_other_files(run, p
     assert all(path.read_text() == "mine" for path in mine) and (run / "model_card.md").exists()
 
 
+@pytest.mark.slow
 def test_sigkill_and_sigterm(pictures, tmp_path):
     options = {
         "max_train_steps": 40,
@@ -186,6 +187,7 @@ def test_sigkill_and_sigterm(pictures, tmp_path):
     assert [json.loads(line)["step"] for line in log.read_text().splitlines()] == list(range(1, 41))
 
 
+@pytest.mark.slow
 def test_two_processes_resume_exactly_and_do_what_accumulation_does(pictures, tmp_path):
     options = {"mixed_precision": "no", "dropout": 0.1, "optimizer": "adam", "checkpointing_steps": 3}
     two_processes(SCRIPT, *quick_flags(pictures, tmp_path / "whole", **options))
@@ -199,6 +201,7 @@ def test_two_processes_resume_exactly_and_do_what_accumulation_does(pictures, tm
     torch.testing.assert_close(whole_state(tmp_path / "alone", 6), whole, atol=2e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_unsynchronised_processes_are_refused(pictures, tmp_path):
     done = two_processes(SCRIPT, *quick_flags(pictures, tmp_path / "run"), synchronised=False)
     if done.returncode == 0:  # older Accelerate synchronises them unasked

@@ -82,6 +82,7 @@ def test_a_finished_run_says_so_and_changes_nothing(run, pictures):
     assert report["already_finished"] and report["steps"] == 6 and contents(run) == before
 
 
+@pytest.mark.full_width
 def test_a_run_that_was_killed_before_its_export_makes_it_with_the_settings_that_trained(
     pictures, tmp_path, monkeypatch
 ):
@@ -135,6 +136,7 @@ def test_logs_previews_and_tuning_neither_end_a_run_nor_skip_its_push(
     assert result.steps == 6 and b"| Steps | 6 at" in hub.files["me/run"]["README.md"] and "it broke" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 @pytest.mark.parametrize("output", ["closed pipe", "full disk"])
 def test_a_run_saves_when_its_output_cannot_be_written(output, pictures, tmp_path):

@@ -32,6 +32,7 @@ def test_export_is_the_average_in_fp32(finished_run):
     assert suffixes <= {"", ".json", ".jsonl", ".md", ".png", ".safetensors"}
 
 
+@pytest.mark.slow
 def test_learns_a_picture_and_logs_it(tmp_path):
     from PIL import Image
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -239,6 +240,7 @@ class TestFineTuning:
             self.tuned(pipe, pictures, tmp_path, prediction_type="epsilon")
 
 
+@pytest.mark.slow
 def test_classes_are_learnt(tmp_path):
     from PIL import Image
 

@@ -9,6 +9,7 @@ from ddpm_hf import InputError, create_unet
 
 
 @pytest.mark.parametrize(("preset", "count"), [("cifar10", 35_746_307), ("lsun256", 113_673_219), ("tiny", 1_063_651)])
+@pytest.mark.full_width
 def test_parameter_counts(preset, count):
     with torch.device("meta"):
         unet = create_unet(preset)

@@ -93,7 +93,7 @@ class Graph:
             main.wait_stream(side)
 
     def _record(self, function: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Recording:
-        graph, stream = torch.cuda.CUDAGraph(), _current_stream()
+        graph, stream, side = torch.cuda.CUDAGraph(), _current_stream(), _side_stream(self.device)
         inputs = map_tensors(torch.clone, arguments)
         sharing = [other.graph for other in _recordings.values() if other.stream == stream]
         pool = sharing[0].pool() if sharing else None
@@ -101,7 +101,7 @@ class Graph:
         gc.disable()  # a collection that freed another graph would spoil this one (pytorch#161037)
         try:
             # `thread_local` lets other threads, such as NCCL's watchdog, go on using CUDA meanwhile.
-            with torch.cuda.graph(graph, pool, _side_stream(self.device), capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool=pool, stream=side, capture_error_mode="thread_local"):
                 output = function(*inputs)
         finally:
             if was_collecting:
