@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError, check_range, flag
-from .options import MAX_BANDS, Options, option
+from .options import MAX_BANDS, Options, kept, option
 
 MAX_RESOLUTION = 2048
 
@@ -18,19 +18,16 @@ class DataConfig(Options):
 
     train_data_dir: str | Path | None = option(None, "a folder of pictures, searched to any depth", group="data")
     dataset_name: str | Path | None = option(None, "a Hub dataset id, or a local folder, archive, table or array")
-    data_files: str | None = option(
-        None, "read only the files that match this pattern, such as '**/*.png'", resume="kept"
-    )
-    dataset_config_name: str | None = option(None, "the dataset's configuration, if it has several", resume="kept")
-    split: str | None = option(None, "the split to read (default: train, or the only one)", resume="kept")
-    image_column: str | None = option(None, "the column of pictures, if there are several", resume="kept")
-    label_column: str | None = option(None, "the column of classes, if there are several", resume="kept")
+    data_files: str | None = kept(None, "read only the files that match this pattern, such as '**/*.png'")
+    dataset_config_name: str | None = kept(None, "the dataset's configuration, if it has several")
+    split: str | None = kept(None, "the split to read (default: train, or the only one)")
+    image_column: str | None = kept(None, "the column of pictures, if there are several")
+    label_column: str | None = kept(None, "the column of classes, if there are several")
     condition_dir: str | Path | None = option(None, "a folder with each picture's condition, under a like name")
-    condition_column: str | None = option(None, "the column with each picture's condition", resume="kept")
-    condition_from: str | None = option(
+    condition_column: str | None = kept(None, "the column with each picture's condition")
+    condition_from: str | None = kept(
         None,
         "make each picture's condition from the picture itself, or take that half of it",
-        resume="kept",
         choices=("downscale2", "downscale4", "grey", "left", "right"),
     )
     resolution: str | int | tuple[int, int] | None = option(
@@ -41,20 +38,14 @@ class DataConfig(Options):
         "1 is grey, 3 colour and 4 keeps alpha; or the number of bands of arrays and TIFFs (default: the data's own)",
         within=(1, MAX_BANDS),
     )
-    center_crop: bool = option(
-        True, "crop about the centre; otherwise at random, each time a picture is used", resume="kept"
+    center_crop: bool = kept(True, "crop about the centre; otherwise at random, each time a picture is used")
+    value_range: str | tuple[float, float] | None = kept(
+        None, "LOW,HIGH: the stored values that are black and white (default: the files' own)"
     )
-    value_range: str | tuple[float, float] | None = option(
-        None, "LOW,HIGH: the stored values that are black and white (default: the files' own)", resume="kept"
-    )
-    preserve_input_precision: bool = option(
-        False, "keep 16 bits of deep pictures, and write samples as deep", resume="kept"
-    )
-    skip_damaged: bool = option(False, "leave out pictures that cannot be read, instead of stopping", resume="kept")
+    preserve_input_precision: bool = kept(False, "keep 16 bits of deep pictures, and write samples as deep")
+    skip_damaged: bool = kept(False, "leave out pictures that cannot be read, instead of stopping")
     cache_dir: str | Path | None = option(None, "for downloads and decoded pictures (default: HF_HOME)")
-    dataloader_num_workers: int = option(
-        0, "threads that decode pictures; 0 picks for you", resume="kept", within=(0, 256)
-    )
+    dataloader_num_workers: int = kept(0, "threads that decode pictures; 0 picks for you", within=(0, 256))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from types import UnionType
 from typing import Any, ClassVar, Literal, get_args, get_origin
@@ -41,6 +42,10 @@ def option(
     """
     about = {"help": help, "resume": resume, "choices": choices, "within": within, "group": group, "default": default}
     return field(default=None if resume else default, metadata=about, repr=bool(help) and not secret)
+
+
+kept = partial(option, resume="kept")
+fixed = partial(option, resume="fixed")
 
 
 def option_of(config: Any, name: str) -> Any:
@@ -100,7 +105,7 @@ def _checked(spec: Field, kinds: tuple[Any, ...], value: Any) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions(Options):
     device: str | None = option(None, "cpu, cuda, cuda:1, mps and so on (default: the best at hand)", group="hardware")
-    num_threads: int | None = option(None, "CPU threads for each process", resume="kept", within=(1,))
+    num_threads: int | None = kept(None, "CPU threads for each process", within=(1,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,15 +139,10 @@ class SamplingOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class HubOptions(Options):
-    hub_model_id: str | None = option(
-        None,
-        "the repository, as org/name (default in a run: the output folder's name)",
-        resume="kept",
-        group="publishing",
+    hub_model_id: str | None = kept(
+        None, "the repository, as org/name (default in a run: the output folder's name)", group="publishing"
     )
-    hub_private_repo: bool = option(False, "make the repository private", resume="kept")
+    hub_private_repo: bool = kept(False, "make the repository private")
     hub_overwrite: bool = option(False, "replace an unrelated model, or a card edited on the Hub")
-    allow_copies: bool = option(
-        False, "keep, or publish, a model that copies or has not been checked for copies", resume="kept"
-    )
+    allow_copies: bool = kept(False, "keep, or publish, a model that copies or has not been checked for copies")
     hub_token: str | None = option(None, "a Hub token (default: the one you logged in with)", secret=True)

@@ -9,20 +9,12 @@ from typing import ClassVar
 
 from ..errors import InputError, flag
 from .data import DataConfig
-from .options import HubOptions, ModelOptions, option, option_of
+from .options import HubOptions, ModelOptions, fixed, kept, option, option_of
 from .sampling import SMALL_DINO
 
 AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 LENGTHS = ("max_train_steps", "max_train_minutes", "num_epochs")
-LR_SCHEDULERS = (
-    "inverse_sqrt",
-    "constant",
-    "constant_with_warmup",
-    "linear",
-    "cosine",
-    "cosine_with_restarts",
-    "polynomial",
-)
+DIFFUSERS_RATES = ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,70 +27,57 @@ class RunConfig(ModelOptions, HubOptions):
     output_dir: str | Path = option("ddpm-model", "where the model, checkpoints and logs go", group="run")
     overwrite_output_dir: bool = option(False, "replace the run that is there, once the new one has a checkpoint")
     resume_from_checkpoint: str | Path | None = option(None, "a checkpoint folder, or `latest`")
-    seed: int = option(0, "fixes the first weights and every random draw", resume="kept", within=(0,))
-    max_train_steps: int | None = option(None, "stop at this optimizer step", resume="kept", within=(1,))
-    max_train_minutes: float | None = option(
-        None, "stop after this much training, resumes included", resume="kept", within=(1e-4,)
-    )
+    seed: int = kept(0, "fixes the first weights and every random draw", within=(0,))
+    max_train_steps: int | None = kept(None, "stop at this optimizer step", within=(1,))
+    max_train_minutes: float | None = kept(None, "stop after this much training, resumes included", within=(1e-4,))
 
-    train_batch_size: int = option(
-        None, "pictures for each device and pass", resume="kept", within=(1, 65_536), group="optimisation"
-    )
-    gradient_accumulation_steps: int = option(1, "passes for each optimizer step", resume="kept", within=(1, 4096))
-    optimizer: str = option(
-        None, "`muon` takes the inner layers and leaves the rest to Adam", resume="fixed", choices=("muon", "adam")
-    )
-    learning_rate: float = option(None, "the peak learning rate", resume="kept", within=(0,))
-    lr_scheduler: str = option(None, "how the rate changes after warm-up", resume="kept", choices=LR_SCHEDULERS)
-    lr_warmup_steps: int = option(None, "optimizer steps over which the rate rises", resume="kept", within=(0,))
-    adam_beta1: float = option(0.9, "Adam's beta1", resume="kept", within=(0, 0.99999))
-    adam_beta2: float = option(None, "Adam's beta2", resume="kept", within=(0, 0.9999999))
-    adam_epsilon: float = option(1e-8, "Adam's epsilon", resume="kept", within=(1e-30,))
-    adam_weight_decay: float = option(0.0, "decoupled weight decay", resume="kept", within=(0,))
-    max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 for no clipping", resume="kept", within=(0,))
-    use_ema: bool = option(True, "save a moving average of the weights", resume="kept")
-    ema_max_decay: float = option(0.9999, "the average's largest decay", resume="kept", within=(0, 1))
-    ema_inv_gamma: float | None = option(
-        None, "with --ema_power, warm the average up as diffusers does", resume="kept", within=(1e-9,)
-    )
-    ema_power: float | None = option(None, "see --ema_inv_gamma", resume="kept", within=(0,))
+    train_batch_size: int = kept(None, "pictures for each device and pass", within=(1, 65_536), group="optimisation")
+    gradient_accumulation_steps: int = kept(1, "passes for each optimizer step", within=(1, 4096))
+    optimizer: str = fixed(None, "`muon` takes the inner layers and leaves the rest to Adam", choices=("muon", "adam"))
+    learning_rate: float = kept(None, "the peak learning rate", within=(0,))
+    lr_scheduler: str = kept(None, "how the rate changes after warm-up", choices=("inverse_sqrt", *DIFFUSERS_RATES))
+    lr_warmup_steps: int = kept(None, "optimizer steps over which the rate rises", within=(0,))
+    adam_beta1: float = kept(0.9, "Adam's beta1", within=(0, 0.99999))
+    adam_beta2: float = kept(None, "Adam's beta2", within=(0, 0.9999999))
+    adam_epsilon: float = kept(1e-8, "Adam's epsilon", within=(1e-30,))
+    adam_weight_decay: float = kept(0.0, "decoupled weight decay", within=(0,))
+    max_grad_norm: float = kept(1.0, "clip the gradient to this norm; 0 for no clipping", within=(0,))
+    use_ema: bool = kept(True, "save a moving average of the weights")
+    ema_max_decay: float = kept(0.9999, "the average's largest decay", within=(0, 1))
+    ema_inv_gamma: float | None = kept(None, "with --ema_power, warm the average up as diffusers does", within=(1e-9,))
+    ema_power: float | None = kept(None, "see --ema_inv_gamma", within=(0,))
 
-    mixed_precision: str = option(
+    mixed_precision: str = kept(
         "auto",
         "`auto` is bf16 where the hardware has it, and fp16 on older NVIDIA cards",
-        resume="kept",
         choices=("auto", "no", "bf16", "fp16"),
         group="hardware",
     )
-    gradient_checkpointing: bool = option(False, "recompute activations to save memory", resume="kept")
-    compile: bool = option(
-        False, "use torch.compile, which helps only networks that our kernels do not cover", resume="kept"
-    )
+    gradient_checkpointing: bool = kept(False, "recompute activations to save memory")
+    compile: bool = kept(False, "use torch.compile, which helps only networks that our kernels do not cover")
 
-    checkpointing_steps: int | None = option(
-        None, "steps between checkpoints (default: one every 10 minutes)", resume="kept", within=(1,), group="records"
+    checkpointing_steps: int | None = kept(
+        None, "steps between checkpoints (default: one every 10 minutes)", within=(1,), group="records"
     )
-    checkpoints_total_limit: int | None = option(
-        None, "checkpoints to keep (default: all with --checkpointing_steps, otherwise 3)", resume="kept", within=(1,)
+    checkpoints_total_limit: int | None = kept(
+        None, "checkpoints to keep (default: all with --checkpointing_steps, otherwise 3)", within=(1,)
     )
-    eval_batch_size: int = option(16, "pictures in a preview", resume="kept", within=(1, 1024))
-    logging_steps: int = option(10, "steps for each line of log.jsonl", resume="kept", within=(1,))
-    logger: str | None = option(None, "one of Accelerate's trackers, such as tensorboard or wandb", resume="kept")
-    logging_dir: str | Path = option("logs", "the tracker's folder, inside --output_dir", resume="kept")
-    tracker_project_name: str = option("ddpm-hf", "the tracker's project", resume="kept")
-    run_name: str | None = option(
-        None, "the run's name in wandb or MLflow, and its card's title until it is pushed", resume="kept"
-    )
+    eval_batch_size: int = kept(16, "pictures in a preview", within=(1, 1024))
+    logging_steps: int = kept(10, "steps for each line of log.jsonl", within=(1,))
+    logger: str | None = kept(None, "one of Accelerate's trackers, such as tensorboard or wandb")
+    logging_dir: str | Path = kept("logs", "the tracker's folder, inside --output_dir")
+    tracker_project_name: str = kept("ddpm-hf", "the tracker's project")
+    run_name: str | None = kept(None, "the run's name in wandb or MLflow, and its card's title until it is pushed")
 
     push_to_hub: bool = option(False, "upload the model and its card at the end", group="publishing")
-    license: str | None = option(None, "the model's licence for the card, such as mit", resume="kept")
+    license: str | None = kept(None, "the model's licence for the card, such as mit")
 
     # What the run finds out for itself.
-    processes: int = option(None, "", resume="kept")
-    precision: str = option(None, "", resume="kept")  # fp32, bf16 or fp16
-    network: str = option(None, "", resume="kept")  # a preset's name, "custom" or "pretrained"
-    ema_exponent: int | None = option(None, "", resume="kept")  # see `ema_decay_at`
-    has_default_length: bool = option(None, "", resume="kept")
+    processes: int = kept(None, "")
+    precision: str = kept(None, "")  # fp32, bf16 or fp16
+    network: str = kept(None, "")  # a preset's name, "custom" or "pretrained"
+    ema_exponent: int | None = kept(None, "")  # see `ema_decay_at`
+    has_default_length: bool = kept(None, "")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -126,7 +105,7 @@ class RunConfig(ModelOptions, HubOptions):
 
     def describe_length(self) -> str:
         limits = {"steps": self.max_train_steps, "minutes": self.max_train_minutes}
-        return " or ".join(f"{limit:,g} {unit}" for unit, limit in limits.items() if limit)
+        return " or ".join(f"{limit:,.12g} {unit}" for unit, limit in limits.items() if limit)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,36 +114,27 @@ class TrainConfig(RunConfig, DataConfig):
 
     command: ClassVar[str] = "train"
 
-    random_flip: bool = option(
-        None, "mirror pictures at random (default: only in the paper's recipe)", resume="kept", group="data"
+    random_flip: bool = kept(None, "mirror pictures at random (default: only in the paper's recipe)", group="data")
+
+    augment: bool = kept(
+        None, "augment pictures and raise dropout once each has been seen often (default: in the fast recipe)"
     )
 
-    augment: bool = option(
-        None,
-        "augment pictures and raise dropout once each has been seen often (default: in the fast recipe)",
-        resume="kept",
+    class_conditional: bool = fixed(
+        False, "learn the classes of the label column or the folder names", group="conditioning"
     )
-
-    class_conditional: bool = option(
-        False, "learn the classes of the label column or the folder names", resume="fixed", group="conditioning"
+    label_dropout: float = kept(
+        0.1, "share of pictures shown without their class or condition, for guidance", within=(0, 1)
     )
-    label_dropout: float = option(
-        0.1, "share of pictures shown without their class or condition, for guidance", resume="kept", within=(0, 1)
-    )
-    clusters: bool = option(
+    clusters: bool = fixed(
         None,
         "group the pictures by pretrained features and learn each group, which improves samples (default: with "
         "--latent, in the fast recipe)",
-        resume="fixed",
     )
     dinov2_model: str | None = option(None, f"the network for that: a Hub id or a folder (default: {SMALL_DINO})")
-    degraded_share: float = option(
-        0.25, "share of an upscaler's conditions that get blur, noise and JPEG", resume="kept", within=(0, 1)
-    )
+    degraded_share: float = kept(0.25, "share of an upscaler's conditions that get blur, noise and JPEG", within=(0, 1))
 
-    recipe: str = option(
-        "fast", "`paper` is the paper's; `fast` learns sooner", resume="fixed", choices=("fast", "paper"), group="run"
-    )
+    recipe: str = fixed("fast", "`paper` is the paper's; `fast` learns sooner", choices=("fast", "paper"), group="run")
     num_epochs: int | None = option(None, "stop after this many passes, unless --max_train_steps is given", within=(1,))
 
     model: str | None = option(
@@ -186,11 +156,8 @@ class TrainConfig(RunConfig, DataConfig):
     variance_type: str | None = option(
         None, "the variance of each reverse step", choices=("fixed_small", "fixed_large", "learned_range")
     )
-    loss: str = option(
-        None,
-        "the loss; docs/training.md describes each",
-        resume="kept",
-        choices=("balanced", "simple", "bound", "hybrid"),
+    loss: str = kept(
+        None, "the loss; docs/training.md describes each", choices=("balanced", "simple", "bound", "hybrid")
     )
     ddpm_num_steps: int | None = option(None, "T (default: 1000); the betas are scaled to it", within=(2, 100_000))
     ddpm_beta_schedule: str | None = option(
@@ -199,31 +166,22 @@ class TrainConfig(RunConfig, DataConfig):
         choices=("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "laplace"),
     )
 
-    save_model_epochs: int | None = option(
-        None, "also export, and push, every so many epochs", resume="kept", within=(1,), group="records"
+    save_model_epochs: int | None = kept(
+        None, "also export, and push, every so many epochs", within=(1,), group="records"
     )
-    save_images_epochs: int | None = option(
-        None,
-        "preview every so many epochs (default: as often as costs 2% of the run's time)",
-        resume="kept",
-        within=(1,),
+    save_images_epochs: int | None = kept(
+        None, "preview every so many epochs (default: as often as costs 2% of the run's time)", within=(1,)
     )
-    ddpm_num_inference_steps: int | None = option(
-        None, "sampling steps for a preview (default: 15)", resume="kept", within=(1,)
+    ddpm_num_inference_steps: int | None = kept(None, "sampling steps for a preview (default: 15)", within=(1,))
+    autoguidance: bool = kept(
+        None, "save an earlier state as a guide, which improves samples (default: in the fast recipe)"
     )
-    autoguidance: bool = option(
-        None,
-        "save an earlier state as a guide, which improves samples (default: in the fast recipe)",
-        resume="kept",
-    )
-    tune: bool | None = option(
-        None, "fit the fast sampler at the end (default: if that adds under 5% to the time)", resume="kept"
-    )
+    tune: bool | None = kept(None, "fit the fast sampler at the end (default: if that adds under 5% to the time)")
 
-    data_credit: str | None = option(None, "who made the pictures, for the card", resume="kept", group="publishing")
+    data_credit: str | None = kept(None, "who made the pictures, for the card", group="publishing")
 
-    has_own_loss: bool = option(None, "", resume="kept")  # a Python caller's, in place of `loss`
-    has_default_dropout: bool = option(None, "", resume="kept")
+    has_own_loss: bool = kept(None, "")  # a Python caller's, in place of `loss`
+    has_default_dropout: bool = kept(None, "")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -241,15 +199,10 @@ class DistillConfig(RunConfig):
     command: ClassVar[str] = "distill"
 
     output_dir: str | Path = option("ddpm-student", "where the student, checkpoints and logs go", group="run")
-    num_inference_steps: int = option(3, "the student's steps", resume="fixed", within=(1, 8), group="student")
-    guidance_scale: float = option(
-        1.0, "the teacher's guidance, which the student bakes in", resume="fixed", within=(0,)
-    )
-    autoguidance_scale: float = option(
-        None,
-        "the teacher's autoguidance, which it also bakes in; 1 is none (default: the teacher's own)",
-        resume="fixed",
-        within=(0,),
+    num_inference_steps: int = fixed(3, "the student's steps", within=(1, 8), group="student")
+    guidance_scale: float = fixed(1.0, "the teacher's guidance, which the student bakes in", within=(0,))
+    autoguidance_scale: float = fixed(
+        None, "the teacher's autoguidance, which it also bakes in; 1 is none (default: the teacher's own)", within=(0,)
     )
     condition_image: str | Path | None = option(None, "for a paired teacher: a folder of conditions to practise on")
     cache_dir: str | Path | None = option_of(DataConfig, "cache_dir")

@@ -1,5 +1,7 @@
 """A folder with a model at its top."""
 
+__lazy_modules__ = ["ddpm_hf.models.info"]  # it imports torch, and `figure loss` does without
+
 import json
 import os
 import re
