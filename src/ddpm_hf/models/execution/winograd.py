@@ -42,10 +42,20 @@ def transform_kernel(weight: Tensor) -> Tensor:
     return _transform(OF_KERNEL, weight.float().permute(2, 3, 1, 0)).view(36, weight.shape[1], len(weight))
 
 
-def _tiles(padded: Tensor) -> Tensor:
-    """Turn (B, H + 2, W + 2, C) into (36, tiles, C)."""
-    tiles = padded.unfold(1, 6, 4).unfold(2, 6, 4)  # (B, H/4, W/4, C, 6, 6)
-    return _transform(OF_INPUT, tiles.permute(4, 5, 0, 1, 2, 3)).view(36, -1, padded.shape[3])
+def _tiles(x: Tensor, top: int, end: int) -> Tensor:
+    """Turn some rows of (B, H, W, C), with the pixels around them, into (36, tiles, C)."""
+    padded = F.pad(x[:, max(0, top - 1) : end + 1], (0, 0, 1, 1, int(top == 0), int(end == x.shape[1])))
+    rows = OF_INPUT @ padded.flatten(2).unfold(1, 6, 4).mT  # (B, rows of tiles, 6, (W + 2) C)
+    tiles = rows.unflatten(3, padded.shape[2:]).unfold(3, 6, 4).permute(2, 5, 0, 1, 3, 4)  # (6, 6, B, rows, W/4, C)
+    return (OF_INPUT @ tiles.reshape(6, 6, -1)).view(36, -1, x.shape[3])
+
+
+def _untile(mixed: Tensor, y: Tensor) -> Tensor:
+    """Turn (36, tiles, K) into the rows `y`, (B, H, W, K). Each product is batched so that nothing has to be copied."""
+    outputs = y.shape[3]
+    rows = mixed.view(6, -1, y.shape[2] // 4 * outputs).transpose(0, 1)  # (6 B H/4, 6, W/4 K)
+    columns = (OF_OUTPUT @ rows).view(6, -1, outputs).transpose(0, 1)  # (B H W/4, 6, K)
+    return torch.bmm(OF_OUTPUT.expand(len(columns), 4, 6), columns, out=y.view(-1, 4, outputs))
 
 
 def _by_place(x: Tensor) -> Tensor:
@@ -67,24 +77,21 @@ class Winograd(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-        padded = F.pad(x, (0, 0, 1, 1, 1, 1))
-        ctx.save_for_backward(padded, kernel)
+        ctx.save_for_backward(x, kernel)
         y = x.new_empty(*x.shape[:3], kernel.shape[2])
         for pictures, top, end in _parts(y):
-            places = _by_place(y[pictures, top:end])
-            mixed = torch.bmm(_tiles(padded[pictures, top : end + 2]), kernel)
-            torch.add(_transform(OF_OUTPUT, mixed).view(places.shape), bias, out=places)
+            _untile(torch.bmm(_tiles(x[pictures], top, end), kernel), y[pictures, top:end]).add_(bias)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_y: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
-        padded, kernel = ctx.saved_tensors
+        x, kernel = ctx.saved_tensors
         count, height, width, outputs = of_y.shape
-        of_x, of_kernel = padded.new_zeros(count, height + 4, width + 4, kernel.shape[1]), torch.empty_like(kernel)
+        of_x, of_kernel = x.new_zeros(count, height + 4, width + 4, kernel.shape[1]), torch.empty_like(kernel)
         for number, (pictures, top, end) in enumerate(_parts(of_y)):
             of_mixed = _transform(OF_OUTPUT.T, _by_place(of_y[pictures, top:end])).view(36, -1, outputs)
-            of_kernel.baddbmm_(_tiles(padded[pictures, top : end + 2]).mT, of_mixed, beta=int(number > 0))
+            of_kernel.baddbmm_(_tiles(x[pictures], top, end).mT, of_mixed, beta=int(number > 0))
             of_tiles = _transform(OF_INPUT.T, torch.bmm(of_mixed, kernel.mT))
             of_tiles = of_tiles.view(6, 6, -1, (end - top) // 4, width // 4, kernel.shape[1])
             # A tile's last two rows and columns are the first two of its neighbours.
