@@ -12,6 +12,7 @@ from measuring import print_header, run_python, table
 from PIL import Image
 
 INPUTS = {"150 JPEGs of 4032x3024": (150, (4032, 3024), "jpg"), "50,000 PNGs of 32x32": (50_000, (32, 32), "png")}
+LOAD = "import sys, diffusers; diffusers.DiffusionPipeline.from_pretrained(sys.argv[1])"
 
 
 def write_pictures(folder, count, size, suffix):
@@ -38,6 +39,7 @@ def commands(data, folder):
         "`evaluate`": ["evaluate", model, data, cache],
         "`distill`, 10 steps": ["distill", model, "--output_dir", student, "--max_train_steps=10"],
         "`sample`, 64 from the student": ["sample", student, "--num_images=64", "--output_dir", folder / "quick"],
+        "stock diffusers, only loading that student": ["-c", LOAD, student],
         "`tune`, for 10 steps on 16 pictures": [
             "tune",
             model,
@@ -66,7 +68,7 @@ def main():
             data = write_pictures(Path(scratch, "data"), count, size, suffix)
             for name, words in commands(data, Path(scratch)).items():
                 began = time.perf_counter()
-                megabytes = run_python("-m", "ddpm_hf", *words)
+                megabytes = run_python(*words if words[0] == "-c" else ["-m", "ddpm_hf", *words])
                 rows.setdefault(name, [name]).append(f"{time.perf_counter() - began:.1f} s, {megabytes:,.0f} MB")
     table("Whole commands", ["Command", *INPUTS], rows.values())
 

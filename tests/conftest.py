@@ -1,3 +1,4 @@
+import atexit
 import gc
 import logging
 import os
@@ -27,6 +28,7 @@ from ddpm_hf.unet import PRESETS  # noqa: E402
 # Hundreds of tests train `tiny` for a few steps, and few depend on its widths.
 PRESETS["tiny"] = replace(TINY, widths=(8, 16, 16), groups=2)
 gc.freeze()  # or each full collection would walk the libraries' objects
+atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(autouse=True)

@@ -143,6 +143,15 @@ class TestMeasure:
         detector.judge(detector.ratios(data[:16]))
         assert sum(reads) < 200
 
+    def test_the_shortlist_finds_what_a_search_of_all_thumbnails_does(self, monkeypatch):
+        data = textured(2000, 0, (16, 16))
+        parameters = augmentation.draw_parameters(32, 0.4, seeded())
+        samples = augmentation.augment(data[:32], parameters) + 0.3 * textured(32, 1, (16, 16))
+        detector = CopyDetector([lambda indices: data[indices]], np.arange(len(data)))
+        shortlisted = detector.ratios(samples)[:, 0] < 0.75
+        monkeypatch.setattr("ddpm_hf.evaluation.copies.SHORTLIST", len(data))
+        assert shortlisted.sum() > 20 and torch.equal(shortlisted, detector.ratios(samples)[:, 0] < 0.75)
+
     def test_evaluate_searches_every_picture_and_every_random_crop(self, tmp_path):
         wide = textured(40, 0, (16, 32))
         for name, x in {"data": wide, "ends": wide[-8:, :, :, :16].flip(2), "new": textured(50, 1, (16, 16))}.items():

@@ -4,8 +4,10 @@ import diffusers
 import pytest
 import torch
 from support import seeded
+from torch.utils.flop_counter import FlopCounterMode
 
 from ddpm_hf import InputError, create_unet
+from ddpm_hf.unet import multiplications, sample_shape
 
 
 @pytest.mark.parametrize(("preset", "count"), [("cifar10", 35_746_307), ("lsun256", 113_673_219), ("tiny", 1_063_651)])
@@ -45,3 +47,12 @@ def test_adapts_to_sizes_and_channels(preset, size, channels):
 def test_an_impossible_size_names_the_nearest():
     with pytest.raises(InputError, match="28 or 32"):
         create_unet("tiny", 30)
+
+
+@pytest.mark.full_width
+@pytest.mark.parametrize("preset", ["tiny", "latent", "small", "cifar10", "lsun256"])
+def test_the_estimate_of_multiplications_is_within_a_quarter_of_torchs_count(preset):
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        unet = create_unet(preset)
+        unet(torch.empty(1, *sample_shape(unet)), 0)
+    assert multiplications(unet) == pytest.approx(counter.get_total_flops() / 2, rel=0.25)

@@ -108,6 +108,13 @@ def sample_shape(unet: UNet2DModel) -> tuple[int, int, int]:
     return unet.config.in_channels - (pairing.channels if pairing else 0), *as_pair(unet.config.sample_size)
 
 
+def multiplications(unet: UNet2DModel) -> float:
+    """Estimate the multiplications for one picture. A level has two 3x3 convolutions a block down, and three up."""
+    config, pixels = unet.config, math.prod(sample_shape(unet)[1:])
+    mixing = sum(width**2 * pixels / 4**level for level, width in enumerate(config.block_out_channels))
+    return 9 * mixing * (5 * config.layers_per_block + 5)
+
+
 def check_size(size: tuple[int, int], step: int) -> None:
     """Each side must be a multiple of `step`: levels halve the picture, and the way up must meet the same sizes."""
     for side in size:

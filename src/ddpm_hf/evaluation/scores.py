@@ -16,6 +16,7 @@ from ..pipeline.loading import is_picture_folder, open_model
 from ..pipeline.pipeline import DDPMPipeline, default_scale
 from ..runtime.exits import Extras
 from ..runtime.processes import start_processes
+from ..unet import multiplications
 from .held_out import score_bound, score_pairs
 from .quality import Networks, load_networks, score_samples
 from .results import Comparison, Scores
@@ -23,10 +24,10 @@ from .samples import Measured, Scoring, describe_data, of_folder, of_model
 from .statistics import NEIGHBOURS
 
 # A summary's size follows from what two CPU cores take, and not from a clock, so that scores repeat.
-SAMPLING_SECONDS = 12
+SAMPLING_SECONDS, LATENT_SAMPLING_SECONDS = 8, 24
 SUMMARY_STEPS = 20
-SECONDS_PER_PARAMETER_AND_PIXEL = 4e-13  # for one step
-SECONDS_PER_DECODED_PIXEL = 1e-5
+SECONDS_PER_MULTIPLICATION = 1.5e-11
+SECONDS_PER_DECODED_PIXEL = 2e-5
 LEAST_SAMPLES = 16
 MOST_SAMPLES = 256
 SAMPLES_PER_BOUND_PICTURE = 4  # whose 60 evaluations then take less time than the samples
@@ -145,14 +146,14 @@ def affordable_samples(pipeline: DDPMPipeline | None, config: EvaluationConfig) 
     """Return how many samples a summary has time for. `pipeline` is None for a folder of samples."""
     if pipeline is None or pipeline.execution_device.type != "cpu":
         return MOST_SAMPLES
-    seconds = SECONDS_PER_PARAMETER_AND_PIXEL * pipeline.unet.num_parameters() * math.prod(pipeline.sample_shape[1:])
-    seconds *= pipeline.student_steps or SUMMARY_STEPS
+    seconds = SECONDS_PER_MULTIPLICATION * multiplications(pipeline.unet) * (pipeline.student_steps or SUMMARY_STEPS)
     scale = default_scale(pipeline, config.sampler) if config.autoguidance_scale is None else config.autoguidance_scale
     if scale != 1:  # the guide runs too
         seconds *= 2
     if pipeline.is_latent:
         seconds += SECONDS_PER_DECODED_PIXEL * math.prod(pipeline.picture_shape[1:])
-    return max(LEAST_SAMPLES, min(MOST_SAMPLES, 2 ** round(math.log2(SAMPLING_SECONDS / seconds))))
+    budget = LATENT_SAMPLING_SECONDS if pipeline.is_latent else SAMPLING_SECONDS
+    return max(LEAST_SAMPLES, min(MOST_SAMPLES, 2 ** round(math.log2(budget / seconds))))
 
 
 def _of_samples(
