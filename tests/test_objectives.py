@@ -107,7 +107,7 @@ def test_stable_target_is_the_posterior_mean_over_the_peers():
     torch.testing.assert_close(diffusion.q_sample(mean, t, mean_noise), x_t)
 
 
-def test_the_balanced_loss_is_the_error_in_v_whatever_is_predicted():
+def test_the_balanced_loss_is_the_error_in_v_with_a_limit_on_the_weight_of_epsilon():
     generator = torch.Generator().manual_seed(0)
     x0, noise, guess = torch.randn(3, 5, 3, 4, 4, generator=generator, dtype=torch.float64)
     t = torch.tensor([0, 10, 300, 700, 999])
@@ -118,7 +118,8 @@ def test_the_balanced_loss_is_the_error_in_v_whatever_is_predicted():
     outputs = {"v_prediction": guess, "epsilon": spread * x_t + signal * guess}
     for kind, output in outputs.items():
         objective = Objective(DDPMScheduler(prediction_type=kind).diffusion, "balanced")
-        torch.testing.assert_close(objective(output, x0, x_t, noise, t), expected)
+        share = (30 * alpha_bar.flatten()).clamp(max=1) if kind == "epsilon" else 1
+        torch.testing.assert_close(objective(output, x0, x_t, noise, t), share * expected)
 
 
 def test_balanced_timesteps_follow_their_density():

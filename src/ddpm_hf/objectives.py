@@ -21,6 +21,8 @@ LOSSES = ("balanced", "simple", "bound", "hybrid")
 # `balanced` draws t in proportion to ᾱ, which weights v's error as L_simple weights ε's. On top come a floor,
 # and a bump (height, centre and width in log-SNR) where a picture's overall colour is decided.
 BALANCED_FLOOR, COLOUR_BUMP = 0.02, (0.3, -4.0, 1.6)
+# The error in v is that in ε over ᾱ. Without a limit, the noisiest timesteps would drown the rest for a network of ε.
+MAX_EPSILON_WEIGHT = 30.0
 
 
 def _bits_per_dim(nats: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ def plain_loss(diffusion: Diffusion) -> str:
 
 def fastest_loss(diffusion: Diffusion) -> str:
     """Name the loss with which such a network learns soonest."""
-    return "balanced" if diffusion.prediction_type == "v_prediction" else plain_loss(diffusion)
+    return "balanced" if diffusion.prediction_type in ("v_prediction", "epsilon") else plain_loss(diffusion)
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,8 @@ class Objective:
             return len(diffusion) * bound_term(diffusion, diffusion.predict(output, x_t, t), x0, x_t, t)
         loss = output_error(diffusion, output, x0, noise, t)
         if self.loss == "balanced":
-            loss = loss * per_picture(error_ratio(diffusion, t, "v_prediction"), loss)
+            limit = MAX_EPSILON_WEIGHT if diffusion.prediction_type == "epsilon" else math.inf
+            loss = loss * per_picture(error_ratio(diffusion, t, "v_prediction").clamp(max=limit), loss)
         elif diffusion.prediction_type == "sample":
             # As diffusers' script does: x_0's error weighted by the SNR is ε's.
             loss = loss * per_picture(error_ratio(diffusion, t, "epsilon"), loss)

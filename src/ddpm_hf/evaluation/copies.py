@@ -28,7 +28,7 @@ PROBES = 256
 
 # All pictures are searched by the first principal components of their thumbnails, and a shortlist by the whole
 # thumbnails. The best few are then read again, aligned, and compared in detail.
-COMPONENTS, SURVEYED, SHORTLIST = 48, 1024, 512
+COMPONENTS, SURVEYED, SHORTLIST = 64, 1024, 384
 THUMBNAIL_SIDE, THUMBNAIL_BAND = 8, (0.03, 0.15)
 DETAIL_SIDE, DETAIL_BAND = 32, (0.015, 0.08)
 CANDIDATES = 12

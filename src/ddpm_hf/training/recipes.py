@@ -73,6 +73,9 @@ def _fast(config: TrainConfig, pipeline: DDPMPipeline, pictures: int, device: to
     steps = (50_000 if on_gpu else 10_000) // (5 if fine_tunes else 1)
     step_size = (config.train_batch_size or batch) * config.passes
     steps_for_the_data = max(LEAST_STEPS, math.ceil(MOST_EPOCHS * pictures / step_size))
+    # An upscaler's few steps are all at high noise, where `balanced` draws few timesteps. A trained network of ε keeps
+    # the paper's loss, since `balanced` is known to help it only while it is young.
+    is_plain = upscales or (fine_tunes and pipeline.diffusion.prediction_type == "epsilon")
     return _optimizer(config, pipeline, fine_tunes) | {
         "lr_scheduler": "inverse_sqrt",
         "lr_warmup_steps": 20,
@@ -81,8 +84,7 @@ def _fast(config: TrainConfig, pipeline: DDPMPipeline, pictures: int, device: to
         "augment": not (config.allow_copies or upscales),  # its crops hardly repeat
         "autoguidance": not (upscales or (fine_tunes and pipeline.pairing)),
         "clusters": pipeline.is_latent,
-        # An upscaler's few steps are all at high noise, where `balanced` draws few timesteps.
-        "loss": plain_loss(pipeline.diffusion) if upscales else fastest_loss(pipeline.diffusion),
+        "loss": (plain_loss if is_plain else fastest_loss)(pipeline.diffusion),
         "max_train_steps": steps if upscales else min(steps, steps_for_the_data),
         "ema_exponent": FINE_TUNING_EMA_EXPONENT if fine_tunes else EMA_EXPONENT,
     }
