@@ -26,7 +26,7 @@ class UnsavedError(RunError):
 
 
 def speak_in_flags(on: bool) -> None:
-    """The command line turns this on while a command runs."""
+    """Have messages name settings as flags. The command line turns this on while a command runs."""
     global _speaks_in_flags
     _speaks_in_flags = on
 
@@ -36,7 +36,7 @@ def speaks_in_flags() -> bool:
 
 
 def flag(name: str, value: object = None) -> str:
-    """A setting as its caller would write it: `--seed 3` on the command line, and `seed=3` in Python."""
+    """Write a setting as its caller would: `--seed 3` on the command line, and `seed=3` in Python."""
     if not _speaks_in_flags:
         return name if value is None else f"{name}={value!r}"
     if isinstance(value, bool):
@@ -58,7 +58,7 @@ def check_range(name: str, value: Any, low: float, high: float = math.inf, *, wh
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Shorten a library's error to one line, to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 

@@ -58,7 +58,7 @@ class Estimator:
         self.evaluations = sum(min(2, len(stratum)) for stratum in self.strata)
 
     def measure(self, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int], has_bar: bool = False) -> Tensor:
-        """(B, 1 + strata, 3): the term at two draws, and the squared error of x̂_0. Row 0 holds the prior.
+        """Return (B, 1 + strata, 3): the term at two draws, and the squared error of x̂_0. Row 0 holds the prior.
 
         A picture's draws follow from its number, whatever batch or process it is in.
         """

@@ -30,32 +30,32 @@ def _bits_per_dim(nats: Tensor) -> Tensor:
 
 
 def prior_term(diffusion: Diffusion, x0: Tensor) -> Tensor:
-    """L_T = KL(q(x_T | x_0) ‖ N(0, I)) (eq. 5), in bits/dim."""
+    """Return L_T = KL(q(x_T | x_0) ‖ N(0, I)) (eq. 5), in bits/dim."""
     zero = x0.new_zeros(())
     return _bits_per_dim(diffusion.q_marginal(x0, len(diffusion) - 1).kl(Gaussian(zero, zero)))
 
 
 def bound_term(diffusion: Diffusion, prediction: Prediction, x0: Tensor, x_t: Tensor, t: Tensor) -> Tensor:
-    """The KL term L_{t-1} of eq. 5, or at index 0 the decoder's L_0 (eq. 13), in bits/dim."""
+    """Return the KL term L_{t-1} of eq. 5, or at index 0 the decoder's L_0 (eq. 13), in bits/dim."""
     p = diffusion.p_transition(prediction, x_t, t, t - 1)
     kl = diffusion.q_posterior(x0, x_t, t, t - 1).kl(p)
     return _bits_per_dim(torch.where(per_picture(t == 0, x0).bool(), -p.log_bin_mass(x0), kl))
 
 
 def bound_weight(diffusion: Diffusion, t: Tensor) -> Tensor:
-    """w with L_{t-1} = w · MSE(network output, its target) + constant, in bits/dim (eq. 8 and 12)."""
+    """Return w such that L_{t-1} = w · MSE(network output, its target) + constant, in bits/dim (eq. 8 and 12)."""
     mean_per_output = diffusion.posterior_weights(t, t - 1)[0] / diffusion.output_weights(t)[0]
     return mean_per_output**2 / (2 * diffusion.fixed_variance(t, t - 1) * math.log(2))
 
 
 def output_error(diffusion: Diffusion, output: Tensor, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-    """Mean squared error of the network's output against what it is meant to predict."""
+    """Return the mean squared error of the network's output against what it is meant to predict."""
     target = diffusion.ideal_output(x0, t, noise)
     return (output[:, : x0.shape[1]] - target).square().flatten(1).mean(1)
 
 
 def error_ratio(diffusion: Diffusion, t: Tensor, prediction_type: str) -> Tensor:
-    """What turns `output_error` into the error of the same estimate stated as `prediction_type`."""
+    """Return the factor that turns `output_error` into the error of the same estimate stated as `prediction_type`."""
     other = Diffusion(diffusion.betas, prediction_type)
     return (other.output_weights(t)[0] / diffusion.output_weights(t)[0]) ** 2
 
@@ -135,7 +135,7 @@ class Objective:
         noise: Tensor,
         references: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """Algorithm 1: noise each picture, and measure how well `network(x_t, t)` undoes that.
+        """Noise each picture, and measure how well `network(x_t, t)` undoes that (algorithm 1).
 
         `references` are the last two arguments of `stable_target`.
         """

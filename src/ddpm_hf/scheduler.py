@@ -117,7 +117,7 @@ class DDPMScheduler(diffusers.DDPMScheduler):
         )
 
     def grid(self, count: int) -> list[int]:
-        """The timesteps of a chain of `count` steps."""
+        """Return the timesteps of a chain of `count` steps."""
         return spaced_timesteps(len(self), count, self.config.timestep_spacing, self.config.steps_offset)
 
     def set_timesteps(
@@ -139,7 +139,7 @@ class DDPMScheduler(diffusers.DDPMScheduler):
         self.timesteps = chosen.to(device)
 
     def previous_timestep(self, timestep: Timestep) -> Tensor:
-        """The step after `timestep` in the chain; -1, the clean picture, after the last."""
+        """Return the step after `timestep` in the chain. After the last comes -1, the clean picture."""
         t, chain = self._checked(timestep), self.timesteps.cpu().long()
         if self.num_inference_steps is None:
             return t - 1
@@ -197,7 +197,7 @@ def _checked_betas(values: Any, count: int) -> Tensor:
 
 
 def _true_defaults(config: Mapping[str, Any]) -> list[str]:
-    """diffusers lists positional arguments among the defaults, and `from_config` would then drop them."""
+    """List the settings that have their default. diffusers adds positional ones, which `from_config` would drop."""
     parameters = inspect.signature(DDPMScheduler.__init__).parameters
     return [
         name

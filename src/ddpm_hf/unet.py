@@ -44,7 +44,7 @@ def create_unet(
     out_channels: int | None = None,
     **overrides: Any,
 ) -> UNet2DModel:
-    """A preset with the paper's initialisation, its depth fitted to the size.
+    """Make a preset's network with the paper's initialisation, and as many levels as suit the size.
 
     Args:
         preset: `tiny`, `latent`, `small`, or the paper's `cifar10` or `lsun256`.
@@ -84,7 +84,7 @@ def create_unet(
 
 
 def initialise(unet: UNet2DModel) -> UNet2DModel:
-    """Uniform fan-average weights, zero biases, and every residual branch ending at nearly zero."""
+    """Draw uniform fan-average weights and zero the biases. Every residual branch ends at nearly zero."""
     for name, module in unet.named_modules():
         if isinstance(module, nn.Conv2d | nn.Linear):
             nn.init.xavier_uniform_(module.weight, LAST_LAYER_GAIN if name.endswith(LAST_LAYERS) else 1.0)
@@ -101,7 +101,7 @@ def as_pair(size: Any) -> tuple[int, int]:
 
 
 def sample_shape(unet: UNet2DModel) -> tuple[int, int, int]:
-    """(C, H, W) of x_t."""
+    """Return (C, H, W) of x_t."""
     if unet.config.sample_size is None:
         raise InputError("the network's config has no sample_size, so the size of its pictures is unknown")
     pairing = ModelInfo.of(unet).pairing
@@ -116,7 +116,7 @@ def multiplications(unet: UNet2DModel) -> float:
 
 
 def check_size(size: tuple[int, int], step: int) -> None:
-    """Each side must be a multiple of `step`: levels halve the picture, and the way up must meet the same sizes."""
+    """Require sides that are multiples of `step`. Levels halve the picture, and must meet again on the way up."""
     for side in size:
         check_range("resolution", side, 1, MAX_SIDE, whole=True)
     if any(side % step for side in size):

@@ -81,7 +81,7 @@ class Pictures:
         return [f"{value >> 16:012x}" for value in self.hashes[indices].tolist()]
 
     def spread(self, count: int) -> "Pictures":
-        """At most `count` of them, evenly spaced."""
+        """Keep at most `count` of them, evenly spaced."""
         if count >= len(self):
             return self
         kept = evenly_spaced(len(self), count)
@@ -89,7 +89,7 @@ class Pictures:
         return replace(self, digest=f"{self.digest} spread {count}", **parts)
 
     def pixels(self, indices: np.ndarray, positions: np.ndarray | None = None) -> Tensor:
-        """Unsigned (B, H, W, C); `positions`, (B,) or (B, 2) in [0, 1), place each crop, which is otherwise centred."""
+        """Return unsigned (B, H, W, C). Crops are centred, or placed by `positions`, (B,) or (B, 2) in [0, 1)."""
         height, width = self.size
         if self.rows.shape[1] == height * width * self.stored_channels:
             pixels = self.rows[indices].reshape(-1, height, width, self.stored_channels)
@@ -111,13 +111,13 @@ class Pictures:
         return from_pixels(self.pixels(indices, np.full(len(indices), position)))
 
     def views(self) -> list[Callable[[np.ndarray], Tensor]]:
-        """Readers of the centre crops and, where crops are random, of those at both ends."""
+        """Return a reader of the centre crops and, where crops are random, of those at each end."""
         positions = (0.5,) if (self.extents == self.size).all() else (0.5, 0.0, 1 - 1e-6)
         return [partial(self.batch, position=position) for position in positions]
 
 
 def choose_size(source: Source, config: DataConfig, multiple: int = 4, side: int = DEFAULT_SIDE) -> tuple[int, int]:
-    """The size that was asked for, or one whose sides are multiples of `multiple`, as the network needs.
+    """Return the size that was asked for, or one whose sides are multiples of `multiple`, as the network needs.
 
     Pictures that are large, or of many sizes, get `side`.
     """
@@ -141,7 +141,7 @@ def choose_size(source: Source, config: DataConfig, multiple: int = 4, side: int
 def prepare(
     source: Source, config: DataConfig, size: tuple[int, int], channels: int | None, known: Ranges | None = None
 ) -> Pictures:
-    """The decoded pictures, from the cache while no file has changed.
+    """Decode the pictures, or take them from the cache if no file has changed.
 
     `channels` None: grey if all are. `known` has the ranges of a model, or of another split, to read these by.
     """
@@ -207,7 +207,7 @@ class _Layout:
         return np.dtype((np.uint16 if self.deep else np.uint8, (int(pixels) * self.channels,)))
 
     def decode(self, factor: int, rows: list[Row]) -> tuple[list[np.ndarray | str], Survey]:
-        """For each row its pixels, or what is wrong with it; and the values that were seen."""
+        """Return each row's pixels, or what is wrong with it, and the values that were seen."""
         results: list[np.ndarray | str] = []
         survey = Survey()
         for row in rows:

@@ -53,7 +53,7 @@ def choose_files(
 def _stray_kinds(
     root: Path, kinds: dict[str, list[str]], find: Callable[[list[str]], Found], is_chosen: bool
 ) -> list[str]:
-    """Of loose pictures, containers and tables, the kind that holds most pictures is the data. Return the others."""
+    """Return the kinds of file to leave out. Of pictures, containers and tables, the kind with most is the data."""
     present = [kind for kind in ("picture", "container", "table") if kinds[kind]]
     if len(present) < 2 or (is_chosen and "table" not in present):
         return []

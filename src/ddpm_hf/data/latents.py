@@ -75,12 +75,12 @@ class Latents:
         return counts - 1 - (draws * counts).astype(int)
 
     def views(self) -> list[Callable[[np.ndarray], Tensor]]:
-        """Readers of the latents, and of the mirror images' if all have one. The copy detector finds crops itself."""
+        """Return a reader of the latents, and of the mirrored ones if all exist. The copy detector finds crops."""
         whole = [view for view, values in enumerate(self.values[:2]) if len(values) == len(self.pictures)]
         return [partial(self.batch, views=view) for view in whole]
 
     def spread(self) -> float:
-        """The root mean square, from a sample."""
+        """Estimate the latents' root mean square from a sample."""
         indices = evenly_spaced(len(self.pictures), SURVEYED)
         return float(self.batch(indices).square().mean().sqrt())
 

@@ -25,7 +25,7 @@ Drawn = tuple[Tensor, Conditioning]
 
 @lru_cache(maxsize=2)
 def _epoch(seed: int, epoch: int, count: int) -> np.ndarray:
-    """(count, 3): each place's rank in the shuffle, its draw for the flip and its draw for the crop."""
+    """Shuffle an epoch. Each of its `count` rows has a picture's rank, a draw for its flip and a draw for its crop."""
     random = np.random.default_rng(addressed_seed(Purpose.ORDER, seed, epoch))
     return np.column_stack([random.permutation(count), random.random((count, 2))])
 

@@ -34,7 +34,7 @@ class TrainingSet:
         return (self.held_out_latents or self.held_out).batch(indices)
 
     def conditions_of(self, pairing: Pairing, indices: np.ndarray, held_out: bool = False) -> Tensor:
-        """(B, C, H, W) on the host, at the size that the pipeline takes them."""
+        """Return conditions as (B, C, H, W) on the host, at the size that the pipeline takes them."""
         given = self.held_out_conditions if held_out else self.conditions
         targets = self.held_out if held_out else self.pictures
         return given.batch(indices) if given else pairing.derive(targets.batch(indices))
@@ -61,7 +61,7 @@ def with_conditions(data: TrainingSet, config: DataConfig) -> TrainingSet:
 
 
 def withheld_indices(pictures: Pictures) -> np.ndarray:
-    """Those that a run holds out when the data has no split for it."""
+    """Choose the pictures that a run holds out when the data has no split for it."""
     distinct = pictures.distinct
     count = min(MAX_HELD_OUT, len(distinct) // HELD_OUT_SHARE)
     return distinct[evenly_spaced(len(distinct), count if count > 1 else 0)]

@@ -9,7 +9,7 @@ HALF_BIN = 1 / 255
 
 
 def log_ndtr(x: Tensor) -> Tensor:
-    """log Φ. MPS has no kernel for it, and other accelerators are not known to."""
+    """Return log Φ. MPS has no kernel for it, and other accelerators are not known to."""
     if x.device.type in ("cpu", "cuda"):
         return torch.special.log_ndtr(x)
     return torch.special.log_ndtr(x.cpu()).to(x.device)
@@ -23,13 +23,13 @@ class Gaussian(NamedTuple):
         return self.mean + torch.exp(0.5 * self.log_variance) * noise
 
     def kl(self, other: "Gaussian") -> Tensor:
-        """KL(self ‖ other) in nats, for each element."""
+        """Return KL(self ‖ other) in nats, for each element."""
         log_ratio = self.log_variance - other.log_variance
         distance = (self.mean - other.mean) ** 2 * torch.exp(-other.log_variance)
         return 0.5 * (torch.expm1(log_ratio) - log_ratio + distance)
 
     def log_bin_mass(self, x: Tensor) -> Tensor:
-        """Log of the mass on the 8-bit bin around x, the end bins open to infinity (eq. 13)."""
+        """Return the log of the mass on the 8-bit bin around x. The end bins reach to infinity (eq. 13)."""
         inverse_std = torch.exp(-0.5 * self.log_variance)
         low = (x - HALF_BIN - self.mean) * inverse_std
         high = (x + HALF_BIN - self.mean) * inverse_std

@@ -30,7 +30,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def per_picture(coefficient: Tensor, like: Tensor) -> Tensor:
-    """Float64 coefficients, () or (B,), ready to multiply `like` in at least float32."""
+    """Shape float64 coefficients, () or (B,), to multiply `like` in at least float32."""
     coefficient = coefficient.to(torch.promote_types(like.dtype, torch.float32))
     return send(coefficient.reshape(-1, *[1] * (like.ndim - 1)), like.device)
 
@@ -61,7 +61,7 @@ class Diffusion:
         return self.variance_type.startswith("learned")
 
     def to(self, device: torch.device) -> "Diffusion":
-        """For a CUDA graph, which cannot wait for coefficients from the host."""
+        """Move the tables to a device, for a CUDA graph, which cannot wait for coefficients from the host."""
         return replace(self, betas=self.betas.to(device))
 
     def with_small_variance(self) -> "Diffusion":
@@ -76,7 +76,7 @@ class Diffusion:
         return self._alpha_bar[t if isinstance(t, int) else torch.as_tensor(t).to(self.betas.device).long()]
 
     def scales(self, t: Timestep) -> tuple[Tensor, Tensor]:
-        """How much of x_t is signal, √ᾱ_t, and how much is noise, √(1 - ᾱ_t)."""
+        """Return how much of x_t is signal, √ᾱ_t, and how much is noise, √(1 - ᾱ_t)."""
         alpha_bar = self.alpha_bar(t)
         return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
 
@@ -85,11 +85,11 @@ class Diffusion:
         return alpha_bar / (1 - alpha_bar)
 
     def timestep_at(self, snr: Tensor) -> Tensor:
-        """The first timestep whose signal-to-noise ratio is no higher, or else the last."""
+        """Return the first timestep whose signal-to-noise ratio is no higher, or else the last."""
         return torch.searchsorted(-self.snr(torch.arange(len(self))), -snr).clamp(max=len(self) - 1)
 
     def beta(self, t: Timestep, t_prev: Timestep) -> Tensor:
-        """The variance of q(x_t | x_prev); β_t when the steps are neighbours."""
+        """Return the variance of q(x_t | x_prev), which is β_t when the steps are neighbours."""
         return 1 - self.alpha_bar(t) / self.alpha_bar(t_prev)
 
     def q_sample(self, x: Tensor, t: Timestep, noise: Tensor, t_from: Timestep = -1) -> Tensor:
@@ -98,17 +98,17 @@ class Diffusion:
         return mix(kept.sqrt(), x, (1 - kept).sqrt(), noise)
 
     def q_marginal(self, x0: Tensor, t: Timestep) -> Gaussian:
-        """q(x_t | x_0) (eq. 4)."""
+        """Return q(x_t | x_0) (eq. 4)."""
         signal, noise = self.scales(t)
         return Gaussian(per_picture(signal, x0) * x0, per_picture(2 * noise.log(), x0))
 
     def posterior_weights(self, t: Timestep, t_prev: Timestep) -> tuple[Tensor, Tensor]:
-        """The weights of x_0 and of x_t in the posterior mean (eq. 7)."""
+        """Return the weights of x_0 and of x_t in the posterior mean (eq. 7)."""
         now, before, beta = self.alpha_bar(t), self.alpha_bar(t_prev), self.beta(t, t_prev)
         return before.sqrt() * beta / (1 - now), (1 - beta).sqrt() * (1 - before) / (1 - now)
 
     def variance_bounds(self, t: Timestep, t_prev: Timestep) -> tuple[Tensor, Tensor]:
-        """β̃ and β (eq. 7, section 3.2). Into the clean picture β̃ is 0, so the decoder borrows β̃_2."""
+        """Return β̃ and β (eq. 7, section 3.2). Into the clean picture β̃ is 0, so the decoder borrows β̃_2."""
 
         def beta_tilde(t: Timestep, t_prev: Timestep) -> Tensor:
             return self.beta(t, t_prev) * (1 - self.alpha_bar(t_prev)) / (1 - self.alpha_bar(t))
@@ -118,20 +118,20 @@ class Diffusion:
         return small.clamp(min=MIN_VARIANCE), self.beta(t, t_prev).clamp(min=MIN_VARIANCE)
 
     def fixed_variance(self, t: Timestep, t_prev: Timestep) -> Tensor:
-        """σ_t² of section 3.2. The decoder has β̃_2 under either choice, as in the authors' code."""
+        """Return σ_t² of section 3.2. The decoder has β̃_2 under either choice, as in the authors' code."""
         small, large = self.variance_bounds(t, t_prev)
         if not self.variance_type.startswith("fixed_large"):
             return small
         return torch.where(torch.as_tensor(t_prev).to(small.device) < 0, small, large)
 
     def q_posterior(self, x0: Tensor, x_t: Tensor, t: Timestep, t_prev: Timestep) -> Gaussian:
-        """q(x_prev | x_t, x_0) (eq. 6)."""
+        """Return q(x_prev | x_t, x_0) (eq. 6)."""
         of_x0, of_x_t = self.posterior_weights(t, t_prev)
         small, _ = self.variance_bounds(t, t_prev)
         return Gaussian(mix(of_x0, x0, of_x_t, x_t), per_picture(small.log(), x_t))
 
     def p_transition(self, prediction: Prediction, x_t: Tensor, t: Timestep, t_prev: Timestep) -> Gaussian:
-        """p(x_prev | x_t) (eq. 1 and 11): the posterior around the predicted picture."""
+        """Return p(x_prev | x_t), the posterior around the predicted picture (eq. 1 and 11)."""
         mean = self.q_posterior(prediction.x0, x_t, t, t_prev).mean
         if prediction.variance is None:
             return Gaussian(mean, per_picture(self.fixed_variance(t, t_prev).log(), x_t))
@@ -142,12 +142,12 @@ class Diffusion:
         return Gaussian(mean, small + (prediction.variance + 1) / 2 * (large - small))
 
     def p_sample(self, prediction: Prediction, x_t: Tensor, t: Timestep, t_prev: Timestep, noise: Tensor) -> Tensor:
-        """One step of algorithm 2. The step into the clean picture adds no noise."""
+        """Take one step of algorithm 2. The step into the clean picture adds no noise."""
         noisy = per_picture(torch.as_tensor(t_prev) >= 0, x_t)
         return self.p_transition(prediction, x_t, t, t_prev).sample(noisy * noise)
 
     def ddim_weights(self, t: Timestep, t_prev: Timestep) -> tuple[Tensor, Tensor]:
-        """The weights of x_0 and of x_t in a deterministic step (Song et al. 2021, eq. 12 with σ = 0)."""
+        """Return the weights of x_0 and of x_t in a deterministic step (Song et al. 2021, eq. 12 with σ = 0)."""
         (signal, noise), (next_signal, next_noise) = self.scales(t), self.scales(t_prev)
         return next_signal - signal * next_noise / noise, next_noise / noise
 
@@ -156,7 +156,7 @@ class Diffusion:
         return mix(of_x0, x0, of_x_t, x_t)
 
     def output_weights(self, t: Timestep) -> tuple[Tensor, Tensor]:
-        """(a, b) such that the ideal network output is a x_0 + b x_t."""
+        """Return (a, b) such that the ideal network output is a x_0 + b x_t."""
         signal, noise = self.scales(t)
         if self.prediction_type == "epsilon":  # eq. 15, solved for ε
             return -signal / noise, 1 / noise
@@ -167,12 +167,12 @@ class Diffusion:
         return torch.ones_like(signal), torch.zeros_like(signal)
 
     def ideal_output(self, x0: Tensor, t: Timestep, noise: Tensor) -> Tensor:
-        """The training target, from x_0 and ε directly: going through x_t would cancel digits at small t."""
+        """Return the training target, from x_0 and ε. Going through x_t would cancel digits at small t."""
         (of_x0, of_x_t), (signal_scale, noise_scale) = self.output_weights(t), self.scales(t)
         return mix(of_x0 + of_x_t * signal_scale, x0, of_x_t * noise_scale, noise)
 
     def velocity(self, x0: Tensor, t: Timestep, noise: Tensor) -> Tensor:
-        """v = √ᾱ ε - √(1 - ᾱ) x_0 (Salimans and Ho 2022)."""
+        """Return v = √ᾱ ε - √(1 - ᾱ) x_0 (Salimans and Ho 2022)."""
         return replace(self, prediction_type="v_prediction").ideal_output(x0, t, noise)
 
     def predict(self, output: Tensor, x_t: Tensor, t: Timestep) -> Prediction:

@@ -16,7 +16,7 @@ MAX_TIMESTEPS = 100_000
 
 
 def make_betas(schedule: str, steps: int, start: float, end: float) -> Tensor:
-    """β_1..β_T in float64, under diffusers' names for the schedules."""
+    """Return β_1..β_T in float64. The schedules have diffusers' names."""
     check_choice("beta_schedule", schedule, BETA_SCHEDULES)
     check_range("num_train_timesteps", steps, 1, MAX_TIMESTEPS, whole=True)
     if schedule == "squaredcos_cap_v2":
@@ -34,12 +34,12 @@ def make_betas(schedule: str, steps: int, start: float, end: float) -> Tensor:
 
 
 def _cosine_alpha_bar(u: Tensor) -> Tensor:
-    """Nichol and Dhariwal 2021, eq. 17."""
+    """Return the cosine schedule's ᾱ (Nichol and Dhariwal 2021, eq. 17)."""
     return torch.cos((u + 0.008) / 1.008 * math.pi / 2) ** 2
 
 
 def _laplace_alpha_bar(u: Tensor) -> Tensor:
-    """Log-SNR at the quantiles of a Laplace distribution, with diffusers' constants."""
+    """Return ᾱ for log-SNRs at the quantiles of a Laplace distribution, with diffusers' constants."""
     log_snr = -0.5 * torch.sign(0.5 - u) * torch.log(1 + 1e-6 - (1 - 2 * u).abs())
     return torch.sigmoid(log_snr).sqrt()
 
@@ -57,7 +57,7 @@ def with_zero_terminal_snr(betas: Tensor) -> Tensor:
 
 
 def spaced_timesteps(total: int, count: int, spacing: str, offset: int = 0) -> list[int]:
-    """Exactly `count` falling timesteps that start within two strides of pure noise."""
+    """Return exactly `count` falling timesteps, which start within two strides of pure noise."""
     check_range("num_inference_steps", count, 1, total, whole=True)
     if count == 1:
         return [total - 1]

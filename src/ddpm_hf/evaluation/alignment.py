@@ -36,7 +36,7 @@ def shrink(x: Tensor, side: int) -> Tensor:
 
 
 def band_pass(x: Tensor, band: Band) -> Tensor:
-    """The difference of two Gaussian blurs."""
+    """Return the difference of two Gaussian blurs."""
     blurred = []
     for radius in band:
         rows, columns = ((-((axis[:, None] - axis) / radius).square() / 2).softmax(1) for axis in _axes(x))
@@ -45,13 +45,13 @@ def band_pass(x: Tensor, band: Band) -> Tensor:
 
 
 def normalise(x: Tensor) -> Tensor:
-    """Pictures as vectors of length 1, whose products are correlations."""
+    """Turn pictures into vectors of length 1, whose products are correlations."""
     return F.normalize(x.flatten(-3), dim=-1, eps=1e-4)
 
 
 @cache
 def starting_poses() -> Tensor:
-    """(P, 3, 3): quarter turns with every shift or zoom, and every turn alone; each also mirrored."""
+    """Return (P, 3, 3): quarter turns with every shift or zoom, and every turn alone. Each is also mirrored."""
     quarters = range(0, TURNS, TURNS // 4)
     moves: list[tuple[float, ...]] = [
         *product([0], [1], SHIFTS, SHIFTS),
@@ -66,7 +66,7 @@ def starting_poses() -> Tensor:
 
 
 def warp(x: Tensor, poses: Tensor) -> tuple[Tensor, Tensor]:
-    """Pictures (B, C, H, W) in `poses` (B, 3, 3), and where each result shows its picture, (B, 1, H, W)."""
+    """Put pictures (B, C, H, W) in `poses` (B, 3, 3). Also returns where each shows its picture, (B, 1, H, W)."""
     height, width = _extent(x)
     to_grid = torch.tensor([2 / width, 2 / height, 1])
     grid = F.affine_grid((to_grid[:, None] * poses / to_grid)[:, :2], list(x.shape), align_corners=False)
@@ -102,11 +102,11 @@ def _pose(cos: Tensor, sin: Tensor, right: Tensor, down: Tensor) -> Tensor:
 
 
 def _extent(x: Tensor) -> tuple[float, float]:
-    """A picture's height and width, whose product is 1."""
+    """Return a picture's height and width, scaled so that their product is 1."""
     height = math.sqrt(x.shape[-2] / x.shape[-1])
     return height, 1 / height
 
 
 def _axes(x: Tensor) -> list[Tensor]:
-    """The places of the rows, and of the columns."""
+    """Return the places of the rows, and of the columns."""
     return [((torch.arange(count) + 0.5) / count - 0.5) * length for count, length in zip(x.shape[-2:], _extent(x))]

@@ -75,7 +75,7 @@ class CopyDetector:
         self.same = max(LEAST_DIFFERENCE, SAME_PIXELS * typical)
 
     def ratios(self, x: Tensor, leave_out: bool = False) -> Tensor:
-        """(B, 2) for samples (B, C, H, W): by shapes and by pixels. `leave_out` passes over equal pictures."""
+        """Return each sample's ratio by shapes and by pixels, (B, 2). `leave_out` passes over equal pictures."""
         rows = []
         for part in x.split(SAMPLES_AT_ONCE):
             details = shrink(part.float().cpu(), DETAIL_SIDE)
@@ -91,11 +91,11 @@ class CopyDetector:
         return torch.cat(rows)
 
     def is_copy(self, ratios: Tensor) -> Tensor:
-        """(B,)."""
+        """Tell for each sample whether it is a copy."""
         return (ratios < self._limits).any(1)
 
     def judge(self, ratios: Tensor) -> Verdict:
-        """Whether more of these samples are copies than chance explains."""
+        """Judge whether more of these samples are copies than chance explains."""
         real = self._real_ratios
         share, chance = ((side < self._limits).double().mean(0) for side in (ratios, real))
         error = (chance * (1 - chance) * (1 / len(ratios) + 1 / len(real))).sqrt()
@@ -112,7 +112,7 @@ class CopyDetector:
         return COPY_RATIOS.minimum(self._real_ratios.quantile(MOST_CHANCE, 0, interpolation="higher"))
 
     def _details(self, places: np.ndarray) -> Tensor:
-        """Pictures by their places among the thumbnails, counted through one view after another."""
+        """Read pictures by their places among the thumbnails, counted through one view after another."""
         views, rows = np.divmod(places, len(self.indices))
         parts = []
         for view in np.unique(views):
@@ -121,7 +121,7 @@ class CopyDetector:
         return torch.cat(parts)[views.argsort(kind="stable").argsort()]
 
     def _pixel_distances(self, x: Tensor) -> Tensor:
-        """(B, N): the root mean square difference from each picture."""
+        """Return each sample's root mean square difference from each picture, (B, N)."""
         parts = self.thumbnails[0].flatten(1).split(VALUES_AT_ONCE // x[0].numel())
         return torch.cat([torch.cdist(x.flatten(1), part.float()) for part in parts], dim=1) / math.sqrt(x[0].numel())
 
@@ -136,7 +136,7 @@ class CopyDetector:
         return torch.where(is_distinctive, first / second, 1.0)
 
     def _nearest_shapes(self, x: Tensor, is_left_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each sample: the nearest picture's distance, the next one's, and how many show the same scene."""
+        """Return each sample's distance from its nearest picture and the next, and how many show the same scene."""
         places, poses = self._candidates(x, is_left_out)
         pictures = self._details(places.flatten().numpy())
         samples = x.repeat_interleave(places.shape[1], 0)
@@ -154,7 +154,7 @@ class CopyDetector:
         return first[:, 0], distances.masked_fill(is_twin, math.inf).amin(1), (distances < SAME_SCENE).sum(1)
 
     def _candidates(self, x: Tensor, is_left_out: Tensor) -> tuple[Tensor, Tensor]:
-        """The places (B, K) of the pictures that are most like each sample, and their rough poses (B, K, 3, 3)."""
+        """Return the places (B, K) of the pictures most like each sample, and their rough poses (B, K, 3, 3)."""
         poses = starting_poses()
         larger = band_pass(shrink(x, 2 * THUMBNAIL_SIDE), THUMBNAIL_BAND)
         moved, _ = warp(larger.flatten(0, 1).expand(len(poses), -1, -1, -1), poses)  # the samples go as channels

@@ -73,7 +73,7 @@ class CopyCheck:
         return self._detector
 
     def is_copy(self, pipeline: DDPMPipeline, samples: Tensor) -> Tensor:
-        """(B,) for samples that have not been decoded."""
+        """Tell for each sample, before it is decoded, whether it is a copy."""
         return self.detector.is_copy(self._ratios(pipeline, samples))
 
     def measure(self, pipeline: DDPMPipeline, count: int = LEAST_SAMPLES) -> Verdict:
@@ -106,7 +106,7 @@ class CopyCheck:
         return self.detector.ratios(samples if self.data.latents else pipeline.decode(samples))
 
     def _new_conditions(self, pairing: Pairing) -> Tensor:
-        """Conditions that show no training picture, so that a sample which shows one has it from memory."""
+        """Make conditions that show no training picture, so that a sample which shows one has it from memory."""
         generator = addressed_generator(Purpose.MOSAICS, 0)
         chosen = torch.randint(len(self.data.indices), (LEAST_SAMPLES,), generator=generator)
         real = self.data.conditions_of(pairing, self.data.indices[chosen.numpy()])
@@ -160,7 +160,7 @@ def check_against(pipeline: DDPMPipeline, config: DataConfig, dataset: Any) -> t
 def _sources_in(
     source: Source, config: DataConfig, pipeline: DDPMPipeline, wanted: list[PictureSet]
 ) -> list[PictureSet]:
-    """Those of the `wanted` that are this data. One that has no digest can be told only by its count."""
+    """Return those of the `wanted` that are this data. One that has no digest can be told only by its count."""
     found = []
     for known in pipeline.info.history.sources:
         as_then = replace(config, center_crop=known.center_crop, preserve_input_precision=known.deep)

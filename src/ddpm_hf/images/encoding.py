@@ -43,7 +43,7 @@ class Encoding:
         return (kinds[0], *range_of(kinds[0], self.ranges)) if len(kinds) == 1 else ("integer", 0, 65535)
 
     def to_values(self, unit: np.ndarray) -> np.ndarray:
-        """Samples in [0, 1] as the data's own numbers."""
+        """Turn samples in [0, 1] into the data's own numbers."""
         kind, low, high = self._own
         values = low + unit.astype(np.float64) * (high - low)
         if kind == "float":
@@ -54,7 +54,7 @@ class Encoding:
         return values.round().astype(np.uint16 if 0 <= low <= high < 2**16 else np.int32 if high < 2**31 else np.uint32)
 
     def to_picture(self, values: np.ndarray) -> Image.Image:
-        """One result of `to_values`, in 8 bits to look at."""
+        """Turn one result of `to_values` into an 8-bit picture to look at."""
         _, low, high = self._own
         unit = torch.from_numpy((values.astype(np.float64) - low) / (high - low))
         return to_pil(2 * unit.permute(2, 0, 1)[None] - 1, self.has_bands)[0]

@@ -14,7 +14,7 @@ MOST_TILES = 16
 
 
 def from_pixels(pixels: Tensor) -> Tensor:
-    """Unsigned (B, H, W, C) to float (B, C, H, W) in [-1, 1] (section 3.3)."""
+    """Turn unsigned (B, H, W, C) into float (B, C, H, W) in [-1, 1] (section 3.3)."""
     return pixels.permute(0, 3, 1, 2).float().contiguous() / (torch.iinfo(pixels.dtype).max / 2) - 1
 
 
@@ -23,7 +23,7 @@ def to_unit(x: Tensor) -> Tensor:
 
 
 def to_pixels(x: Tensor) -> Tensor:
-    """(B, C, H, W) in [-1, 1] to uint8 (B, H, W, C)."""
+    """Turn (B, C, H, W) in [-1, 1] into uint8 (B, H, W, C)."""
     return (to_unit(x) * 255).round().to(torch.uint8).permute(0, 2, 3, 1)
 
 
@@ -38,7 +38,7 @@ def to_pil(x: Tensor, has_bands: bool = False) -> list[Image.Image]:
 
 
 def grid(pictures: Sequence[Image.Image], columns: int | None = None) -> Image.Image:
-    """Pictures in rows on white, small ones enlarged by a whole factor so that their pixels stay sharp."""
+    """Lay pictures out in rows on white. Small ones are enlarged by a whole factor, so their pixels stay sharp."""
     columns = min(len(pictures), columns or math.ceil(math.sqrt(len(pictures))))
     largest = [max(sides) for sides in zip(*(picture.size for picture in pictures))]
     zoom, gap = max(1, 64 // max(largest)), 2

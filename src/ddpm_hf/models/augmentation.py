@@ -53,7 +53,7 @@ def views_after(epochs: float, pictures: int) -> float:
 
 
 def view_parameters(view: int, count: int) -> Tensor:
-    """(count, PARAMETERS), the same in every run. Odd views are mirrored, and those after the first two are cropped."""
+    """Return a view's parameters, the same in every run. Odd views are mirrored, and all after two are cropped."""
     parameters = torch.zeros(count, PARAMETERS)
     parameters[:, 0] = view % 2
     if view > 1:
@@ -65,7 +65,7 @@ def view_parameters(view: int, count: int) -> Tensor:
 
 
 def draw_parameters(count: int, chance: float, generator: torch.Generator) -> Tensor:
-    """(count, PARAMETERS), on the host."""
+    """Draw (count, PARAMETERS) on the host. Each transformation has this `chance`."""
     mirror, flip, zoom, turn, shift, brighten, tint = torch.rand(7, count, generator=generator) < chance
     normal = torch.randn(4, count, generator=generator)
     angle, hue = math.pi * (2 * torch.rand(2, count, generator=generator) - 1)
@@ -85,7 +85,7 @@ def draw_parameters(count: int, chance: float, generator: torch.Generator) -> Te
 
 
 def augment(x: Tensor, parameters: Tensor, interpolation: str = "bilinear") -> Tensor:
-    """x: (B, C, H, W) on any device. A picture whose `parameters` are zero comes back exactly."""
+    """Transform pictures (B, C, H, W) on any device. One whose `parameters` are zero comes back exactly."""
     is_changed = parameters.any(1)
     if not is_changed.any():
         return x
@@ -100,7 +100,7 @@ def augment(x: Tensor, parameters: Tensor, interpolation: str = "bilinear") -> T
 
 
 def _warps(parameters: Tensor, height: int, width: int) -> Tensor:
-    """(B, 2, 3): from each place in the result to its place in the picture, both on -1..1."""
+    """Return the maps (B, 2, 3) from each place in the result to its place in the picture, both on -1..1."""
     mirror, flip, zoom, cos_less_one, sin = parameters[:, :5].T
     cos = cos_less_one + 1
     turn = torch.stack([cos, -sin * height / width, sin * width / height, cos], dim=1).view(-1, 2, 2)
@@ -112,7 +112,7 @@ def _warps(parameters: Tensor, height: int, width: int) -> Tensor:
 
 
 def _hue_turns(parameters: Tensor) -> Tensor:
-    """(B, 3, 3): rotations about the grey axis, by Rodrigues' formula."""
+    """Return rotations (B, 3, 3) about the grey axis, by Rodrigues' formula."""
     cross = torch.tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
     cos_less_one, sin = parameters[:, 8:].T[:, :, None, None]
     return torch.eye(3) + sin * cross - cos_less_one * (cross @ cross)

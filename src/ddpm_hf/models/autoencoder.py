@@ -55,7 +55,7 @@ def _check_kind(location: str, subfolder: str | None, cache_dir: str | Path | No
 
 
 def reduction(autoencoder: AutoencoderKL) -> int:
-    """How many pixels a latent covers along each side."""
+    """Return how many pixels a latent covers along each side."""
     return 2 ** (len(autoencoder.config.block_out_channels) - 1)
 
 

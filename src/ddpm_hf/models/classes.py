@@ -33,7 +33,7 @@ class Classes(Kind):
         self.spare_row = spare_row(unet)
 
     def for_training(self, x0: Tensor, given: Tensor, is_dropped: Tensor) -> Tensor:
-        """`given` has the data's labels, in which -1 means none."""
+        """Return embedding rows for the data's labels, in which -1 means none."""
         return send(given.masked_fill(is_dropped | (given < 0), self.spare_row or 0), x0.device)
 
     def for_sampling(self, given: Any, count: int, size: tuple[int, int], told: Conditioning) -> Tensor:
@@ -51,13 +51,13 @@ def class_names(unet: UNet2DModel) -> list[str]:
 
 
 def spare_row(unet: UNet2DModel) -> int | None:
-    """The row after the classes, which only our own models are known to have."""
+    """Return the row after the classes, which only our own models are known to have."""
     names = unet.config.num_class_embeds and ModelInfo.of(unet).class_names
     return len(names) if names else None
 
 
 def no_class(unet: UNet2DModel) -> int | None:
-    """The spare row, if label dropout has trained it to mean "no class"."""
+    """Return the spare row, if label dropout has trained it to mean "no class"."""
     row, is_trained = spare_row(unet), ModelInfo.of(unet).no_class_trained
     if row is not None and is_trained is None and not unet.class_embedding.weight.is_meta:
         # Earlier releases did not record it, but rows start at zero.
@@ -106,12 +106,12 @@ def as_list(labels: Any) -> list[Any]:
 
 
 def has_positions(names: list[str]) -> bool:
-    """Whether a number may count the classes from 0: not if one of them is named by another number."""
+    """Tell whether a number may count the classes from 0. It may not if a class is named by another number."""
     return all(int(name) == row for row, name in enumerate(names) if name.isdecimal())
 
 
 def find_classes(names: list[str], labels: Sequence[Any]) -> list[ClassIndex]:
-    """The class of each name or number. 1 and "1" are the same: first a name, and otherwise a position."""
+    """Find the class of each name or number. 1 and "1" are the same: first a name, and otherwise a position."""
     if labels and not names:
         raise InputError("class_labels were given, but this model has no classes")
     by_name, by_number = defaultdict(list), defaultdict(list)

@@ -38,7 +38,7 @@ class Clusters(ModelMixin, ConfigMixin, Kind):
         self.register_buffer("classes", torch.zeros(count, dtype=torch.long))
 
     def for_training(self, x0: Tensor, given: Tensor | None, is_dropped: Tensor) -> Tensor:
-        """`given` has each picture's cluster, in which -1 means none."""
+        """Return one-hot rows for the pictures' clusters, in which -1 means none."""
         given = torch.full((len(x0),), -1) if given is None else given.masked_fill(is_dropped, -1)
         return send(F.one_hot(given + 1, len(self.offsets) + 1)[:, 1:].float(), x0.device)
 
@@ -54,7 +54,7 @@ class Clusters(ModelMixin, ConfigMixin, Kind):
         return ((starts < place) & (place <= ends)).float()
 
     def dropped(self, value: Tensor) -> None:
-        """Classifier-free guidance does not drop a cluster. Autoguidance does, since the guide is never told it."""
+        """Return None, since only autoguidance drops a cluster: the guide is never told it."""
 
     def first_values(self) -> list[float]:
         """Return, for each cluster, a first value of x_T that chooses it."""

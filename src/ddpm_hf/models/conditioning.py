@@ -24,7 +24,7 @@ class Conditioning(NamedTuple):
         return map_tensors(lambda field: field[rows], self)
 
     def beside(self, x: Tensor) -> Tensor:
-        """The network's input: x_t, and any paired picture as more channels."""
+        """Return the network's input: x_t, and any paired picture as more channels."""
         return x if self.image is None else torch.cat([x, self.image], dim=1)
 
     def join(self, other: Self) -> Self:

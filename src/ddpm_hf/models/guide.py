@@ -39,7 +39,7 @@ class Guide:
         self._built: dict[tuple[torch.device, torch.dtype], Network] = {}
 
     def __reduce__(self) -> tuple[type, tuple]:
-        """A copy leaves the packed weights and graphs behind."""
+        """Copy it without its packed weights and graphs."""
         return Guide, (self.unet, self.steps, self.scale, self.fade, self.temperature)
 
     def network(self, device: torch.device, dtype: torch.dtype) -> Network:

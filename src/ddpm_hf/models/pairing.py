@@ -61,11 +61,11 @@ class Pairing(Kind):
         return image + samples / self.gain if self.gain else samples
 
     def for_training(self, x0: Tensor, given: Tensor, is_dropped: Tensor) -> Tensor:
-        """`given` is from `prepare`."""
+        """Blank the dropped ones among the conditions that `prepare` gave."""
         return given.masked_fill(send(is_dropped, x0.device).view(-1, 1, 1, 1), 0)
 
     def for_sampling(self, given: Tensor, count: int, size: tuple[int, int], told: Conditioning) -> Tensor:
-        """`given` is (B, C, H, W) in [0, 1]. One condition serves all the pictures."""
+        """Enlarge conditions (B, C, H, W) in [0, 1] to their results' size. A single one serves all the pictures."""
         if len(given) not in (1, count):
             raise InputError(f"got {len(given)} condition_image for {count} pictures")
         enlarged = resized(given.float() * 2 - 1, tuple(side * self.factor for side in given.shape[2:]))
@@ -75,7 +75,7 @@ class Pairing(Kind):
         return torch.zeros_like(value) if self.can_be_dropped else None
 
     def shape(self, size: tuple[int, int]) -> tuple[int, int, int]:
-        """(C, H, W) of a condition for a target of `size`."""
+        """Return (C, H, W) of a condition for a target of `size`."""
         return self.channels, size[0] // self.factor, size[1] // self.factor
 
     def derive(self, targets: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ def _start(name: str | torch.device) -> torch.device:
 
 
 def bf16_or_fp32(device: torch.device) -> torch.dtype:
-    """bf16 where the hardware has it, since emulated bf16 is slower than fp32."""
+    """Choose bf16 where the hardware has it, since emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -68,7 +68,7 @@ def bf16_or_fp32(device: torch.device) -> torch.dtype:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 where it is native, fp16 on older NVIDIA cards such as the T4 and V100, and otherwise fp32."""
+    """Return a precision's type. `auto` is bf16 where it is native, fp16 on older NVIDIA cards, and otherwise fp32."""
     check_choice("precision", precision, PRECISIONS)
     if precision != "auto":
         return DTYPES[precision]
@@ -79,7 +79,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Mixed precision in `dtype`; none if that is fp32."""
+    """Return a context for mixed precision in `dtype`, which does nothing for fp32."""
     is_mixed = dtype != torch.float32
     return torch.autocast(device.type, dtype if is_mixed else None, enabled=is_mixed)
 
@@ -99,7 +99,7 @@ def exact_fp32(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the host, without waiting for queued work. MPS may read a temporary after it is gone, so it must wait."""
+    """Move a tensor without waiting for queued work. MPS must wait, or it may read a temporary that is gone."""
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 

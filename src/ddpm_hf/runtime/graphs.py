@@ -67,7 +67,7 @@ class Graph:
         return self in _recordings
 
     def run(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """`function` is the same at every call. It is not kept, so that its owner is freed without a collection."""
+        """Run `function`, which is the same at every call. It is not kept, so its owner needs no collection."""
         with _lock, torch.cuda.device(self.device):
             if self.calls < EAGER_CALLS:
                 output = self._run_aside(function, arguments)

@@ -31,5 +31,5 @@ def addressed_seed(purpose: Purpose, seed: int, *place: int) -> int:
 
 
 def addressed_generator(purpose: Purpose, seed: int, *place: int) -> torch.Generator:
-    """On the CPU, so that a seed gives the same draws on every device."""
+    """Return a generator on the CPU, so that a seed gives the same draws on every device."""
     return torch.Generator().manual_seed(addressed_seed(purpose, seed, *place))

@@ -47,7 +47,7 @@ def sync(path: Path) -> None:
 
 
 def follow_umask(path: Path) -> None:
-    """safetensors makes its files private whatever the umask. A file made beside it shows what that allows."""
+    """Give a file the mode of a new one beside it. safetensors makes its files private, whatever the umask."""
     probe = path.with_name(f"{STAGING_PREFIX}{uuid.uuid4().hex}")
     probe.touch()
     try:

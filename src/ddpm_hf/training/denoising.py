@@ -66,7 +66,7 @@ class NetworkInTraining:
     scheduler: DDPMScheduler
 
     def __call__(self, x: Tensor, t: Tensor | int, conditioning: Conditioning) -> Tensor:
-        """x: (B, C, H, W); t: one timestep, or (B,). The output is in float32."""
+        """Run on x (B, C, H, W) at one timestep or (B,), and return float32."""
         return self.call(x, send(torch.as_tensor(t), x.device).expand(len(x)), conditioning)
 
 

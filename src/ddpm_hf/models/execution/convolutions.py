@@ -75,7 +75,7 @@ def packed_upsampling(taps: Tensor, bias: Tensor | None, mode: Mode) -> Callable
 
 
 def try_packing() -> None:
-    """Raises if this PyTorch lacks one of the operators above, or calls it differently."""
+    """Raise an error if this PyTorch lacks one of the operators above, or calls it differently."""
     mode = Mode(torch.float32, size=(1, 2, 2))
     x = torch.zeros(1, 2, 2, 2, dtype=torch.float32, device="cpu").contiguous(memory_format=torch.channels_last)
     convolution = PackedConv(x.new_zeros(2, 2, 3, 3), None, mode, ONE, ONE)
@@ -92,7 +92,7 @@ WINOGRAD_MIN_TRAINING_TILES = 64
 
 class Layer(Protocol):
     def __call__(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
-        """The convolution of x, added to `plus`."""
+        """Convolve x, and add `plus`."""
 
 
 class Conv:
@@ -161,7 +161,7 @@ def _direct(module: nn.Conv2d, mode: Mode) -> Layer:
 
 
 def upsampling_convolution(module: nn.Conv2d, mode: Mode) -> Callable[[Tensor], Tensor]:
-    """Nearest 2x upsampling and then `module`; `mode` has the size before it."""
+    """Return one layer for nearest 2x upsampling and then `module`. `mode` has the size before it."""
     # Each input pixel stands for a 2x2 block, so this is a 4x4 transposed convolution whose taps are the sums of
     # the kernel's 2x2 windows: 4/9 of the work.
     taps = F.pad(module.weight.float().flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
@@ -188,7 +188,7 @@ def _suits_winograd(module: nn.Conv2d, mode: Mode) -> bool:
 
 
 def runs_packed(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether oneDNN has kernels for `dtype` here, and PyTorch lets us pack weights for them."""
+    """Tell whether oneDNN has kernels for `dtype` here, and PyTorch lets us pack weights for them."""
     return (
         device.type == "cpu"
         and torch.backends.mkldnn.is_available()

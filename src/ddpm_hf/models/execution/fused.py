@@ -27,7 +27,7 @@ def _channels_last(x: Tensor) -> Tensor:
 
 
 def _slab(channels: int, group: int) -> int:
-    """How many channels a program takes: whole groups, and a multiple of 16 if possible, for wide loads."""
+    """Choose how many channels a program takes: whole groups, and a multiple of 16 if possible, for wide loads."""
     widths = [width for width in range(group, channels + 1, group) if channels % width == 0]
     aligned = [width for width in widths if width % 16 == 0 and width <= MAX_SLAB_CHANNELS]
     return min(aligned or widths, key=lambda width: abs(math.log(width / SLAB_CHANNELS)))
@@ -105,5 +105,5 @@ class AddBias(torch.autograd.Function):
 
 
 def try_kernels(device: torch.device) -> None:
-    """Raises if Triton cannot build or launch a kernel here, as without a C compiler or Python's headers."""
+    """Raise an error if Triton cannot build or launch a kernel here, as without a C compiler or Python's headers."""
     AddBias.apply(torch.zeros(1, 16, 1, 1, device=device), torch.zeros(16, device=device), None)

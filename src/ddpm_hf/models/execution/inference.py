@@ -50,7 +50,7 @@ class Network:
     def __call__(
         self, x: Tensor, t: Any, conditioning: Conditioning = UNCONDITIONAL, offset: Tensor | None = None
     ) -> Tensor:
-        """x: (B, C, H, W); t: one timestep, or (B,); `offset` is added to its embedding. The output is in float32."""
+        """Run on x (B, C, H, W) at one timestep or (B,), and return float32. `offset` joins the time embedding."""
         x = conditioning.beside(x)
         t = send(torch.as_tensor(t).reshape(-1), x.device)
         with exact_fp32(self.dtype, x.device):

@@ -16,7 +16,7 @@ _ANY_VALUE = ["pixels", "span", "group", "has_shift", "silu", "sums_pass", "appl
 
 @triton.jit
 def _place(pixels, channels, span, slab, COLUMNS: tl.constexpr):
-    """This program's channels, which of them exist, its first pixel's offset, and how many pixels it has."""
+    """Return this program's channels, which of them exist, its first pixel's offset, and its count of pixels."""
     column = tl.arange(0, COLUMNS)
     first = tl.program_id(1) * span
     start = (_picture(channels, slab).to(tl.int64) * pixels + first) * channels
@@ -31,7 +31,7 @@ def _picture(channels, slab):
 
 @triton.jit
 def _tile(row, count, channels, channel, exists, ROWS: tl.constexpr):
-    """The offsets of the next `ROWS` pixels, and which of them exist."""
+    """Return the offsets of the next `ROWS` pixels, and which of them exist."""
     rows = row + tl.arange(0, ROWS)
     return rows[:, None] * channels + channel[None, :], (rows < count)[:, None] & exists[None, :]
 
@@ -46,7 +46,7 @@ def _over_chunks(sums, stride, exists):
 
 @triton.jit
 def _group_mean(sums, group, pixels, COLUMNS: tl.constexpr):
-    """From each channel's sum over the pixels to the mean of its group."""
+    """Turn each channel's sum over the pixels into the mean of its group."""
     if COLUMNS > 128:  # so wide a slab is one group, and the square below would take minutes to compile
         totals = tl.zeros_like(sums) + tl.sum(sums, 0)
     else:
@@ -61,7 +61,7 @@ def norm_forward(
     pixels, channels, span, slab, group, shift_stride, has_shift, silu, sums_pass, apply_pass,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """y = silu(norm(x + shift)). Writes `moments` (B, 2, C) for the gradient; `sums` (B, chunks, 3, C) is scratch."""
+    """Write y = silu(norm(x + shift)), and `moments` (B, 2, C) for the gradient. `sums` is scratch."""
     channel, exists, start, count = _place(pixels, channels, span, slab, COLUMNS)
     picture = _picture(channels, slab)
     added = tl.load(shift + picture * shift_stride + channel, exists, 0.0) * has_shift
@@ -100,7 +100,7 @@ def norm_forward(
 
 @triton.jit
 def _before_silu(x, of_y, inside, recentre, rstd, scale, offset, silu):
-    """The normalised values, and the gradient at the SiLU's input."""
+    """Return the normalised values, and the gradient at the SiLU's input."""
     normal = (tl.load(x, inside, 0.0).to(tl.float32) + recentre[None, :]) * rstd[None, :]
     gradient = tl.load(of_y, inside, 0.0).to(tl.float32)
     if silu:
@@ -116,7 +116,7 @@ def norm_backward(
     pixels, channels, span, slab, group, silu, sums_pass, apply_pass,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Writes `of_x`, and into `sums` (B, chunks, 3, C) each chunk's gradient of the bias, weight and shift."""
+    """Write `of_x`, and into `sums` (B, chunks, 3, C) each chunk's gradient of the bias, weight and shift."""
     channel, exists, start, count = _place(pixels, channels, span, slab, COLUMNS)
     picture = _picture(channels, slab)
     recentre = tl.load(moments + picture * 2 * channels + channel, exists, 0.0)
@@ -160,7 +160,7 @@ def norm_backward(
 
 @triton.jit(do_not_specialize=["count", "has_plus"])
 def add_bias(x, bias, plus, y, count, channels, has_plus, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """y = x + bias + plus over `count` pixels, in one pass."""
+    """Write y = x + bias + plus over `count` pixels, in one pass."""
     first = tl.program_id(0) * ROWS
     start = first.to(tl.int64) * channels
     channel = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -173,7 +173,7 @@ def add_bias(x, bias, plus, y, count, channels, has_plus, ROWS: tl.constexpr, CO
 
 @triton.jit(do_not_specialize=["count", "span"])
 def sum_pixels(x, sums, count, channels, span, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Each row of `sums` (chunks, C) adds up `span` of the `count` pixels."""
+    """Add up `span` of the `count` pixels into each row of `sums` (chunks, C)."""
     first = tl.program_id(0) * span
     start = first.to(tl.int64) * channels
     own = tl.minimum(span, count - first)

@@ -22,7 +22,7 @@ class Norm:
         self.weight, self.bias = module.weight.float(), module.bias.float()
 
     def __call__(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
-        """Norm of x + shift, where `shift` is (B or 1, C) in float32; x may be overwritten if it is given."""
+        """Normalise x + shift, where `shift` is (B or 1, C) in float32. If it is given, x may be overwritten."""
         if self.fused:
             from .fused import GroupNorm
 

@@ -138,7 +138,7 @@ class RewrittenUNet:
         )
 
     def embed(self, t: Tensor, labels: Tensor | None, offset: Tensor | None = None) -> Tensor:
-        """All that the stages add for time, class and any other `offset`: (B or 1, sum of widths), in float32."""
+        """Return what the stages add for time, class and any other `offset`: (B or 1, sum of widths), in float32."""
         embedding = F.linear(F.silu(F.linear(self.sinusoids(t).float(), *self.time_layers[0])), *self.time_layers[1])
         if self.class_embedding is not None:
             embedding = embedding + self.class_embedding(labels)

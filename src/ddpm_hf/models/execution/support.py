@@ -64,7 +64,7 @@ def _is_known(key: str, value: object) -> bool:
 
 
 def is_plain(unet: UNet2DModel) -> bool:
-    """Whether the config and the weights are all there is to it: no hooks, offloading, adapters or the like."""
+    """Tell whether a network is only its config and weights, with no hooks, offloading, adapters or the like."""
     return all(map(_is_untouched, unet.modules()))
 
 
@@ -88,7 +88,7 @@ def stock_forward(unet: UNet2DModel, dtype: torch.dtype, x: Tensor, t: Tensor, c
 
 @cache
 def runs_fused(device: torch.device) -> bool:
-    """Whether our Triton kernels run on `device`."""
+    """Tell whether our Triton kernels run on `device`."""
     if device.type != "cuda":
         return False
     try:

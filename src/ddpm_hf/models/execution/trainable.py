@@ -116,7 +116,7 @@ class TrainableUNet(nn.Module):
                     module.dropout.p = rate
 
     def forward(self, x: Tensor, t: Tensor, conditioning: Conditioning = UNCONDITIONAL) -> Tensor:
-        """x: (B, C, H, W); t: (B,), on x's device. The output is in float32."""
+        """Run on x (B, C, H, W) at timesteps (B,) that are on its device, and return float32."""
         x = _with_gradient(self.unet, conditioning.beside(x))
         with torch.autocast(x.device.type, enabled=False):
             offset = None
