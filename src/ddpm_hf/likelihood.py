@@ -57,13 +57,13 @@ class Estimator:
         self.strata = [range(low, high) for low, high in pairwise(sorted(edges))]
         self.evaluations = sum(min(2, len(stratum)) for stratum in self.strata)
 
-    def measure(self, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int], has_bar: bool = False) -> Tensor:
+    def measure(self, denoiser: Denoiser, x0: Tensor, numbers: Sequence[int], title: str = "") -> Tensor:
         """Return (B, 1 + strata, 3): the term at two draws, and the squared error of x̂_0. Row 0 holds the prior.
 
-        A picture's draws follow from its number, whatever batch or process it is in.
+        A picture's draws follow from its number, whatever batch or process it is in. A `title` shows a bar.
         """
         rows = [prior_term(self.diffusion, x0)[:, None].expand(-1, 3)]
-        for stratum in progress_bar("Timesteps", len(self.strata), iterable=self.strata, disable=not has_bar):
+        for stratum in progress_bar(title, len(self.strata), iterable=self.strata, disable=not title):
             rows.append(self._measure_stratum(stratum, denoiser, x0, numbers))
         return torch.stack(rows, dim=1).cpu()
 

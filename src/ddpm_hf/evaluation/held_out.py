@@ -71,12 +71,11 @@ def score_bound(scoring: Scoring, pipeline: DDPMPipeline, count: int | None, see
         chosen = indices[numbers]
         labels = class_labels(pipeline, source, pictures.labels[chosen]) if conditional else None
         denoiser = pipeline.denoiser(len(chosen), config.precision, labels)
-        return estimator.measure(
-            denoiser, pipeline.encode(pictures.batch(chosen)), numbers.tolist(), scoring.processes.is_main
-        )
+        title = f"Bound, to picture {numbers[-1] + 1:,} of {len(indices):,}" if scoring.processes.is_main else ""
+        return estimator.measure(denoiser, pipeline.encode(pictures.batch(chosen)), numbers.tolist(), title)
 
     batch_size = config.batch_size or default_batch_size(pipeline)
-    measured = scoring.processes.map(job, np.arange(len(indices)), batch_size, "Bound")
+    measured = scoring.processes.map(job, np.arange(len(indices)), batch_size)
     bound = asdict(estimator.summarise(measured))
     about = {"conditional": conditional, "held_out": is_held_out}
     about |= scoring.noise(lambda kept: estimator.summarise(measured[kept]).bpd, len(measured))

@@ -69,11 +69,11 @@ class Processes:
         """Join the lists of all processes, in order."""
         return items if self.count == 1 else gather_object(items)
 
-    def map(self, job: Callable[[np.ndarray], Tensor], indices: np.ndarray, batch_size: int, title: str) -> Tensor:
+    def map(self, job: Callable[[np.ndarray], Tensor], indices: np.ndarray, batch_size: int, title: str = "") -> Tensor:
         """Share `indices` among the processes, run `job` on them in batches, and return all its rows to each."""
         mine = np.array_split(indices, self.count)[self.index]
         batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-        progress = progress_bar(title, len(batches), iterable=batches, disable=not self.is_main)
+        progress = progress_bar(title, len(batches), iterable=batches, disable=not (title and self.is_main))
         rows = [job(batch).numpy() for batch in progress]  # tensors would bring their device to the other processes
         return torch.from_numpy(np.concatenate(self.gather(rows)))
 
