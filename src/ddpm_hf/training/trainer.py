@@ -3,8 +3,8 @@
 import logging
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -77,7 +77,8 @@ class Trainer:
                 for close in (self.tracker.close, self.progress.close, self.writer.wait):
                     cleanup.callback(close)
                 self._prepare()
-                self._train_and_save()
+                with self._saving_on_exit() as stop:
+                    self._loop(stop)
                 if self.processes.is_main:
                     self._finish()
         # The other processes wait here, so that the model exists when they return.
@@ -86,33 +87,8 @@ class Trainer:
 
     # The loop
 
-    def _train_and_save(self) -> None:
-        """Run the loop, and save on every way out."""
-        state = self.state
-        first_step = state.step
-        with StopRequest() as stop:
-            try:
-                if self.processes.is_main:
-                    self._begin()
-                self._loop(stop)
-                if self.processes.is_main and not state.interrupted:
-                    self.task.finish(state)
-            except UnsavedError:
-                raise
-            except BaseException:
-                state.interrupted = True
-                if self.processes.is_main and state.step > first_step and self.stepper.is_between_steps:
-                    with self.extras.attempt("save after the error"):
-                        self._stop()
-                        logger.warning("Saved at step %d; %s", state.step, how_to_resume())
-                raise
-            if self.processes.is_main:
-                self._stop()
-            # All wait for the save, since a launcher kills the rest when one process exits.
-            if signal_number := int(self.processes.largest(stop.signal_number)[0]):
-                raise Interrupted(f"stopped and saved at step {state.step}; {how_to_resume()}", signal_number)
-
     def _loop(self, stop: StopRequest) -> None:
+        """Take steps until the run is over or is asked to stop."""
         state, config = self.state, self.config
         clock_start = time.perf_counter() - state.seconds
         # These three are the same in every process.
@@ -141,6 +117,33 @@ class Trainer:
             self._log_steps()
         # A run that ends here must have taken a good step, or it might replace a model with nothing.
         self._check_streak(max(1, min(state.step, MAX_BAD_STREAK if state.progress < 1 else MAX_BAD_AT_THE_END)))
+
+    @contextmanager
+    def _saving_on_exit(self) -> Iterator[StopRequest]:
+        """Begin the run, and save it on every way out: at its end, on a signal, or on an error."""
+        state = self.state
+        first_step = state.step
+        with StopRequest() as stop:
+            try:
+                if self.processes.is_main:
+                    self._begin()
+                yield stop
+                if self.processes.is_main and not state.interrupted:
+                    self.task.finish(state)
+            except UnsavedError:
+                raise
+            except BaseException:
+                state.interrupted = True
+                if self.processes.is_main and state.step > first_step and self.stepper.is_between_steps:
+                    with self.extras.attempt("save after the error"):
+                        self._stop()
+                        logger.warning("Saved at step %d; %s", state.step, how_to_resume())
+                raise
+            if self.processes.is_main:
+                self._stop()
+            # All wait for the save, since a launcher kills the rest when one process exits.
+            if signal_number := int(self.processes.largest(stop.signal_number)[0]):
+                raise Interrupted(f"stopped and saved at step {state.step}; {how_to_resume()}", signal_number)
 
     def _begin(self) -> None:
         free = shutil.disk_usage(self.folder.root).free // 10**6
