@@ -16,6 +16,7 @@ from ddpm_hf import EvaluationConfig, InputError, evaluate, load_pipeline, train
 from ddpm_hf.evaluation import features, statistics
 from ddpm_hf.evaluation.quality import find_caveats
 from ddpm_hf.models.guide import Guide
+from ddpm_hf.unet import multiplications
 
 A, B = torch.randn(60, 5, generator=seeded()), torch.randn(40, 5, generator=seeded(1)) * 1.5 + 0.5
 
@@ -258,7 +259,7 @@ def test_a_bare_evaluate_scores_unseen_pictures_quality_beside_its_floor_and_cop
     ids=str,
 )
 def test_a_summary_pays_for_the_guide_only_if_it_is_used(options, count, pipe, small_dino, tmp_path, monkeypatch):
-    time_for_32 = 32 * 20 * 4e-13 * pipe.unet.num_parameters() * 8 * 8
+    time_for_32 = 32 * 20 * 1.5e-11 * multiplications(pipe.unet)
     monkeypatch.setattr("ddpm_hf.evaluation.scores.SAMPLING_SECONDS", time_for_32)
     pipe.guide = Guide(pipe.unet, 512)
     data = write_pictures(tmp_path, 70)
