@@ -14,7 +14,7 @@ from ..errors import InputError, first_line
 from ..runtime.devices import autocast, bf16_or_fp32, exact_fp32
 from ..runtime.graphs import Splitter
 from ..runtime.names import locate
-from .execution import fingerprint
+from .execution import fingerprint, lay_out
 from .execution.convolutions import Mode, runs_packed
 from .execution.rewrite import rewrite_coder
 from .execution.support import is_plain
@@ -31,9 +31,10 @@ def load_autoencoder(name: str | Path, cache_dir: str | Path | None, allow_pickl
         subfolder = _first(partial(_check_kind, location, cache_dir=cache_dir), "subfolder", (None, "vqvae", "vae"))
         options = {"subfolder": subfolder, "cache_dir": cache_dir, "use_safetensors": None if allow_pickle else True}
         load = partial(AutoencoderKL.from_pretrained, location, **options)
-        return _first(load, "variant", (None, "fp16", "bf16")).requires_grad_(False)
+        autoencoder = _first(load, "variant", (None, "fp16", "bf16")).requires_grad_(False)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the autoencoder {name}: {first_line(error)}") from error
+    return lay_out(autoencoder, torch.contiguous_format)  # unaligned weights would round otherwise than on a resume
 
 
 def _first(function: Callable[..., Any], argument: str, values: tuple[str | None, ...]) -> Any:
