@@ -33,7 +33,7 @@ class LoopbackHub(ThreadingHTTPServer):
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",  # `datasets` would report each load to another host
         }
         self.lock = threading.Lock()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def revision(self, repo):
         return hashlib.sha1(b"".join(name.encode() + content for name, content in self.files[repo].items())).hexdigest()

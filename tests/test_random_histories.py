@@ -109,6 +109,7 @@ class History:
 
 
 @pytest.mark.parametrize("seed", [*range(int(os.environ.get("DDPM_HF_HISTORIES", 3))), 22])
+@pytest.mark.slow
 def test_a_random_history(seed, tmp_path):
     history = History(seed, tmp_path)
     for _ in range(20):
