@@ -29,7 +29,7 @@ def commands(data, folder):
     """In order, since each takes what the ones before it made."""
     model, student, cache = folder / "model", folder / "student", f"--cache_dir={folder / 'cache'}"
     train = ["train", data, cache, "--output_dir", model, "--resume_from_checkpoint=latest"]
-    return {
+    ours = {
         "`--help`": ["--help"],
         "`inspect`, with an empty cache": ["inspect", data, cache],
         "`inspect`, again": ["inspect", data, cache],
@@ -39,7 +39,6 @@ def commands(data, folder):
         "`evaluate`": ["evaluate", model, data, cache],
         "`distill`, 10 steps": ["distill", model, "--output_dir", student, "--max_train_steps=10"],
         "`sample`, 64 from the student": ["sample", student, "--num_images=64", "--output_dir", folder / "quick"],
-        "stock diffusers, only loading that student": ["-c", LOAD, student],
         "`tune`, for 10 steps on 16 pictures": [
             "tune",
             model,
@@ -58,6 +57,8 @@ def commands(data, folder):
             folder / "chain.png",
         ],
     }
+    stock = {"stock diffusers, only loading that student": ["-c", LOAD, student]}
+    return {name: ["-m", "ddpm_hf", *words] for name, words in ours.items()} | stock
 
 
 def main():
@@ -68,7 +69,7 @@ def main():
             data = write_pictures(Path(scratch, "data"), count, size, suffix)
             for name, words in commands(data, Path(scratch)).items():
                 began = time.perf_counter()
-                megabytes = run_python(*words if words[0] == "-c" else ["-m", "ddpm_hf", *words])
+                megabytes = run_python(*words)
                 rows.setdefault(name, [name]).append(f"{time.perf_counter() - began:.1f} s, {megabytes:,.0f} MB")
     table("Whole commands", ["Command", *INPUTS], rows.values())
 

@@ -150,7 +150,7 @@ class TestMeasure:
         detector = CopyDetector([lambda indices: data[indices]], np.arange(len(data)))
         shortlisted = detector.ratios(samples)[:, 0] < 0.75
         monkeypatch.setattr("ddpm_hf.evaluation.copies.SHORTLIST", len(data))
-        assert 12 < shortlisted.sum() < 28 and (shortlisted != (detector.ratios(samples)[:, 0] < 0.75)).sum() <= 1
+        assert 12 < shortlisted.sum() < 28 and torch.equal(shortlisted, detector.ratios(samples)[:, 0] < 0.75)
 
     def test_evaluate_searches_every_picture_and_every_random_crop(self, tmp_path):
         wide = textured(40, 0, (16, 32))

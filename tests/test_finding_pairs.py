@@ -96,10 +96,12 @@ def test_sides_of_different_shapes_are_refused_and_a_damaged_pair_is_dropped_who
     with pytest.raises(InputError, match="4.png: its shape is 16:16, but its partner's is 16:32"):
         drawn(tmp_path / "photo", condition_dir=tmp_path / "other")
     (tmp_path / "photo/0.png").write_text("damaged")
+    (tmp_path / "other/0.png").write_text("damaged")
     (tmp_path / "other/2.png").write_text("damaged")
     data, x0, conditions = drawn(tmp_path / "photo", condition_dir=tmp_path / "other", skip_damaged=True)
     torch.testing.assert_close(x0, -conditions)
     assert len(data.pictures) == 3 and "3 pairs are skipped" in data.source.notes[-1]
+    assert "photo/0.png" in data.source.notes[-1] and "other/0.png" in data.source.notes[-1]
 
 
 def test_class_ids_are_kept_told_apart_and_drawn(tmp_path):

@@ -185,9 +185,8 @@ class TestRuns:
         cli(*sample("~/run", "~/out"))
         load_pipeline("~/run").save_pretrained("~/copy")
         flags = quick_flags(pictures, run, model=None, overwrite_output_dir=True)
-        assert "the model to start from lies in" in refusal(
-            capsys, "train", *flags, "--pretrained_model_name_or_path=~/run"
-        )
+        message = refusal(capsys, "train", *flags, "--pretrained_model_name_or_path=~/run")
+        assert f"the model to start from lies in {run}," in message and "choose another --output_dir" in message
         train(quick_config(pictures, "~/new", max_train_steps=1))
         assert {path.name for path in tmp_path.iterdir()} == {"run", "out", "out-grid.png", ".ddpm-hf", "copy", "new"}
 

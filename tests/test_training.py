@@ -165,8 +165,9 @@ def test_the_papers_average_has_no_share_of_the_start_and_ends_at_its_decay():
 
 @pytest.mark.parametrize("warmup", [20, 1000, 5000])
 def test_the_rate_never_jumps(warmup):
-    rates = torch.tensor([rate("inverse_sqrt", warmup, step, 0) for step in range(warmup, 20_001, 4)])
-    assert rates.diff().abs().max() < 4e-3 and rates[-1] == pytest.approx((max(1000, warmup) / 20_000) ** 0.5)
+    config = TrainConfig(learning_rate=1.0, lr_scheduler="inverse_sqrt", lr_warmup_steps=warmup)
+    rates = torch.tensor([learning_rate_at(config, step, 0) for step in range(warmup, 20_001)])
+    assert rates.diff().abs().max() < 1e-3 and rates[-1] == pytest.approx((max(1000, warmup) / 20_000) ** 0.5)
 
 
 def test_muon_moves_a_kernel_along_its_gradients_orthogonal_factor():

@@ -233,7 +233,13 @@ def _slice(found: Found, file: str, path: str, index: int) -> np.ndarray:
 
 
 def _add_array(
-    found: Found, name: str, file: str, shown: str, path: str, labels: Any = None, column: str | None = None
+    found: Found,
+    name: str,
+    file: str,
+    shown: str,
+    path: str,
+    labels: np.ndarray | None = None,
+    column: str | None = None,
 ) -> None:
     """Add a picture of shape (H, W), (H, W, C) or (C, H, W), or a stack of such pictures."""
     array = _load(file, path)

@@ -134,9 +134,9 @@ def paired(source: Source, pairing: Pairing | None, config: DataConfig) -> Sourc
     source = replace(source, pairing=pairing, view=View(other_half, pairing.window, pairing.factor))
     if config.skip_damaged and source.conditions:
         sides = [prepare(replace(side, view=View()), config, (4, 4), None) for side in (source, source.conditions)]
-        if damaged := sides[1].damaged | sides[0].damaged:
-            skipped = sorted(damaged)
-            note = f"{len(skipped):,} pairs are skipped, as damaged: {some(list(damaged.values()))}"
+        if skipped := sorted({row for side in sides for row in side.damaged}):
+            reasons = [reason for side in sides for reason in side.damaged.values()]
+            note = f"{len(skipped):,} pairs are skipped, as damaged: {some(reasons)}"
             source = source.select(np.delete(np.arange(len(source)), skipped), f"without {skipped}")
             source = replace(source, notes=[*source.notes, note])
     return source

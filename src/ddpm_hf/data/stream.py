@@ -1,23 +1,17 @@
 """The endless, shuffled order of training pictures. Any position in it can be reached directly."""
 
-import io
 from functools import lru_cache
 
 import numpy as np
 import torch
-from PIL import Image, ImageFilter
 from torch import Tensor
 
-from ..images import from_pixels, to_pixels
+from ..images import from_pixels
+from ..images.degradation import degrade
 from ..models.conditioning import Conditioning
 from ..runtime.devices import send
 from ..runtime.seeds import Purpose, addressed_seed
 from .training_set import TrainingSet
-
-MOST_BLUR = 0.6  # a radius, in pixels
-MOST_NOISE = 4  # in grey levels
-QUALITIES = (35, 95)
-BLOCK = 16  # JPEG's, with its colours at half size
 
 # Pictures in [-1, 1] or their latents, on the device. Labels and clusters are on the host.
 Drawn = tuple[Tensor, Conditioning]
@@ -94,22 +88,3 @@ class PictureStream:
 
     def _send(self, tensor: Tensor) -> Tensor:
         return send(tensor, self.device)
-
-
-def degrade(x: Tensor, share: float, random: np.random.Generator) -> Tensor:
-    """Degrade about a `share` of the grey or RGB pictures (B, C, H, W) in [-1, 1], which are on the host.
-
-    An upscaler that has seen blur, noise and JPEG does not sharpen the faults of real small pictures.
-    """
-    x, (height, width) = x.clone(), x.shape[2:]
-    for number in np.flatnonzero(random.random(len(x)) < share):
-        # A crop may begin anywhere in a block.
-        top, left = random.integers(BLOCK, size=2).tolist()
-        pixels = np.pad(to_pixels(x[number, None])[0].numpy(), ((top, BLOCK), (left, BLOCK), (0, 0)), "symmetric")
-        blur, noise = (random.random(2) ** 2 * (MOST_BLUR, MOST_NOISE)).tolist()
-        blurred = np.asarray(Image.fromarray(pixels.squeeze()).filter(ImageFilter.GaussianBlur(blur)))
-        noisy = random.normal(blurred, noise).round().clip(0, 255).astype(np.uint8)
-        Image.fromarray(noisy).save(file := io.BytesIO(), "JPEG", quality=int(random.integers(*QUALITIES)))
-        saved = np.atleast_3d(np.array(Image.open(file)))[top : top + height, left : left + width]
-        x[number] = from_pixels(torch.from_numpy(saved)[None])[0]
-    return x

@@ -22,7 +22,7 @@ from ..images.ranges import band_ranges, describe_ranges
 from ..images.reading import ID_COLOURS, MODES
 from ..models.classes import has_positions
 from ..models.info import ModelInfo
-from ..models.pairing import UPSCALING_STEPS
+from ..models.pairing import UPSCALING_STEPS, side_step
 from ..runs.names import SAMPLES, SCHEDULER_CONFIG, UNET_CONFIG, WEIGHTS
 from ..unet import as_pair
 
@@ -237,7 +237,7 @@ def _shapes(model: SavedModel) -> dict[str, Any]:
         depth, rows, columns = map(_whole, info.pairing.shape((height, width)))
         pairing = {"height": rows, "width": columns, "colours": COLOURS.get(depth), "mode": MODES.get(depth)}
         factor = max(1, _whole(info.pairing.factor))
-        step = replace(info.pairing, reduction=factor).side_step(len(model.unet.get("block_out_channels", [0])))
+        step = side_step(factor, len(model.unet.get("block_out_channels", [0])))
         pairing |= {"factor": factor, "step": step, "gain": info.pairing.gain and float(info.pairing.gain)}
         pairing |= {"colours_grey": info.pairing.kind == "grey", "is_map": bool(info.pairing.map)}
         pairing |= {"id_colours": info.pairing.map == "ids" and list(ID_COLOURS), "luma": list(LUMA)}
@@ -258,7 +258,7 @@ def _sampling(model: SavedModel) -> dict[str, Any]:
     scheduler, student, guide = model.scheduler, model.info.student, model.info.guide
     timesteps = int(scheduler.get("num_train_timesteps", 1000))
     is_linear = scheduler.get("beta_schedule") in ("linear", "scaled_linear")
-    upscales = bool(model.info.pairing and model.info.pairing.gain) and not student
+    upscales = model.info.pairing is not None and model.info.pairing.upscales and not student
     is_usual = not (student or upscales or scheduler.get("rescale_betas_zero_snr"))
     solves = is_usual and is_linear and timesteps > SNIPPET_STEPS
     steps = UPSCALING_STEPS if upscales else SNIPPET_STEPS if solves else timesteps

@@ -23,7 +23,16 @@ from ..models.info import KEY, ModelInfo, Published
 from ..models.verdict import check_publishable, copying_error
 from ..pipeline.loading import load_resolved, resolve_model
 from ..pipeline.pipeline import DDPMPipeline
-from ..runs import names
+from ..runs.names import (
+    INDEX,
+    LICENCE_FILES,
+    OPTIONAL_MODEL_FILES,
+    README,
+    SAMPLES,
+    SCHEDULER_CONFIG,
+    UNET_CONFIG,
+    WEIGHTS,
+)
 from ..runtime.storage import checksum
 from .card import LICENCE_KEYS, CardText, SavedModel, render_card
 from .export import Origin, card_of_copy, save_copy
@@ -31,7 +40,7 @@ from .export import Origin, card_of_copy, save_copy
 # Weights of any kind, and the files that list their shards.
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|ckpt|pt|pth|msgpack|onnx|h5)(\.index(\.\w+)?\.json)?")
 _OUR_WEIGHTS = re.compile(r"(unet/|guide/)?diffusion_(pytorch|flax)_model\b.*")
-_EXTRAS = (names.SAMPLES, *names.LICENCE_FILES)  # names that a repository's owner may use too
+_EXTRAS = (SAMPLES, *LICENCE_FILES)  # names that a repository's owner may use too
 
 
 def _card_digest(card: CardText) -> str:
@@ -60,7 +69,7 @@ class Contents:
 
     @property
     def has_model(self) -> bool:
-        return names.INDEX in self.files or any(map(_WEIGHTS.fullmatch, self.files))
+        return INDEX in self.files or any(map(_WEIGHTS.fullmatch, self.files))
 
 
 @dataclass
@@ -115,9 +124,9 @@ class Repository:
         with self.explained(InputError, f"cannot read {self.id} on the Hub"), tempfile.TemporaryDirectory() as folder:
             revision = self.api.model_info(self.id).sha
             files = self.api.list_repo_files(self.id, revision=revision)
-            for name in {names.README, names.UNET_CONFIG, names.SCHEDULER_CONFIG, *_EXTRAS}.intersection(files):
+            for name in {README, UNET_CONFIG, SCHEDULER_CONFIG, *_EXTRAS}.intersection(files):
                 self.api.hf_hub_download(self.id, name, revision=revision, local_dir=folder)
-            card = _read_leniently(Path(folder, names.README)) if names.README in files else None
+            card = _read_leniently(Path(folder, README)) if README in files else None
             model = SavedModel.read(Path(folder), parameters)
             return Contents(revision, files, model, card, _pushed_by_us(Path(folder), model.info, card))
 
@@ -163,11 +172,11 @@ def _pushed_by_us(folder: Path, info: ModelInfo, card: CardText | None) -> list[
     checksums = info.published.extras if info.published else None
     if checksums is None:  # earlier releases kept none, but their card shows their grid
         return [
-            *names.OPTIONAL_MODEL_FILES,
-            *[names.SAMPLES] * bool(card and f"![Samples]({names.SAMPLES})" in card.body),
+            *OPTIONAL_MODEL_FILES,
+            *[SAMPLES] * bool(card and f"![Samples]({SAMPLES})" in card.body),
         ]
     return [
-        *names.OPTIONAL_MODEL_FILES,
+        *OPTIONAL_MODEL_FILES,
         *(name for name, found in _extras(folder).items() if found == checksums.get(name)),
     ]
 
@@ -317,12 +326,10 @@ def _prepare(repository: Repository, origin: Origin, staging: Path, pipeline: DD
     if there.card and not repository.overwrite and not any(key in card.metadata for key in LICENCE_KEYS):
         for key in LICENCE_KEYS:
             card = card.with_value(key, there.card.metadata.get(key))
-    (staging / names.README).write_bytes(str(card).encode())
-    weights = checksum(staging / names.WEIGHTS) if (staging / names.WEIGHTS).exists() else None
+    (staging / README).write_bytes(str(card).encode())
+    weights = checksum(staging / WEIGHTS) if (staging / WEIGHTS).exists() else None
     training = model.info.training and replace(model.info.training, run_name=None)
     info = replace(model.info, training=training, published=Published(_card_digest(card), weights, _extras(staging)))
-    (staging / names.UNET_CONFIG).write_text(
-        json.dumps(model.unet | {KEY: info.to_notes()}, indent=2, sort_keys=True) + "\n"
-    )
+    (staging / UNET_CONFIG).write_text(json.dumps(model.unet | {KEY: info.to_notes()}, indent=2, sort_keys=True) + "\n")
     repository.check_replaceable(there, replace(model, info=info), card)
     return there

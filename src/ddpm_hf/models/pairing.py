@@ -45,9 +45,10 @@ class Pairing(Kind):
         """How many times larger a result is than its condition."""
         return self.reduction or REDUCTIONS.get(self.kind, 1)
 
-    def side_step(self, levels: int) -> int:
-        """Return what a condition's sides must be multiples of, for a network of so many levels."""
-        return math.lcm(self.factor, 2 ** (levels - 1)) // self.factor
+    @property
+    def upscales(self) -> bool:
+        """Whether the model draws the difference from a bicubic enlargement, and so takes conditions of any size."""
+        return bool(self.gain)
 
     def prepare(self, pictures: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return what is diffused for some pictures, and their conditions at the same size."""
@@ -83,6 +84,11 @@ class Pairing(Kind):
         if self.kind == "grey":
             return luma(targets)
         return resized(targets, self.shape((targets.shape[2], targets.shape[3]))[1:])
+
+
+def side_step(factor: int, levels: int) -> int:
+    """Return what a condition's sides must be multiples of, if it is enlarged for a network of so many levels."""
+    return math.lcm(factor, 2 ** (levels - 1)) // factor
 
 
 def luma(x: Tensor) -> Tensor:

@@ -96,8 +96,7 @@ class BasePipeline(diffusers.DDPMPipeline):
 
     @property
     def is_upscaler(self) -> bool:
-        """Whether it models the difference from a bicubic enlargement, and so takes conditions of any size."""
-        return bool(self.pairing and self.pairing.gain)
+        return self.pairing is not None and self.pairing.upscales
 
     @property
     def default_steps(self) -> int | None:

@@ -21,7 +21,7 @@ from ..images import Given, sizes_of
 from ..images.arguments import is_white, read_each
 from ..images.reading import View
 from ..models.classes import as_list
-from ..models.pairing import luma
+from ..models.pairing import luma, side_step
 from ..runtime.progress import progress_bar
 from .base import BasePipeline, Generators, count_pictures
 
@@ -156,7 +156,7 @@ def _through_tiles(
     assert pairing
     factor = pairing.factor
     # In pixels of the input. Only a model of the difference from bicubic works at other sizes than its own.
-    step = pairing.side_step(len(pipe.unet.config.block_out_channels))
+    step = side_step(pairing.factor, len(pipe.unet.config.block_out_channels))
     padded = [-(-side // step) * step for side in small.shape[1:]]
     if pipe.is_upscaler:
         tile = [_least_tile(whole, TILE // factor, OVERLAP // factor, step) for whole in padded]

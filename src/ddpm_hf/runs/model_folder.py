@@ -13,8 +13,21 @@ from typing import Any, Self
 from ..errors import InputError, flag
 from ..models.info import ModelInfo
 from ..runtime.storage import checksum
-from . import names
 from .checkpoints import checkpoints, newest_whole, read_state
+from .names import (
+    CARD_BESIDE_README,
+    INDEX,
+    LOG,
+    MODEL_FILES,
+    PREVIEWS,
+    README,
+    RUN_MARKER,
+    SAMPLES,
+    SET_ASIDE_PREFIX,
+    STATE_JSON,
+    UNET_CONFIG,
+    WEIGHTS,
+)
 from .output_folder import Entry, OutputFolder
 
 _CARD_NAMES = re.compile(r"README\.md|model_card(-\d+)?\.md")
@@ -24,7 +37,7 @@ _CARD_SIGNS = (b"library_name:", b"license:", b"A denoising diffusion model (")
 def read_marker(root: Path) -> dict[str, Any]:
     """Return the flags of the run in a folder; empty if there is none."""
     with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((root / names.RUN_MARKER).read_bytes()))
+        return dict(json.loads((root / RUN_MARKER).read_bytes()))
     return {}
 
 
@@ -36,7 +49,7 @@ class ModelFolder(OutputFolder):
 
     def __enter__(self) -> Self:
         for folder in (self.root.resolve(), *self.root.resolve().parents):
-            if (folder / names.STATE_JSON).exists():
+            if (folder / STATE_JSON).exists():
                 raise InputError(f"{folder} is a checkpoint, which changing would ruin; write to another folder")
         super().__enter__()
         try:
@@ -49,18 +62,16 @@ class ModelFolder(OutputFolder):
 
     @property
     def holds_a_run(self) -> bool:
-        return self.exists(names.RUN_MARKER) or bool(checkpoints(self.root))
+        return self.exists(RUN_MARKER) or bool(checkpoints(self.root))
 
     @property
     def model_location(self) -> Path:
         """The folder to load: the top, where each checkpoint is mirrored. Release 0.1.0 left that behind, or empty."""
-        is_mirrored = (
-            self.exists(names.INDEX) and self.file_list.path.exists() and self.standing(names.INDEX) != "presumed"
-        )
-        if is_mirrored or not self.exists(names.RUN_MARKER):
+        is_mirrored = self.exists(INDEX) and self.file_list.path.exists() and self.standing(INDEX) != "presumed"
+        if is_mirrored or not self.exists(RUN_MARKER):
             return self.root
         step = self._exported_step()
-        if any(self.root.glob(f"{names.SET_ASIDE_PREFIX}*-checkpoint-{step}")) and step not in checkpoints(self.root):
+        if any(self.root.glob(f"{SET_ASIDE_PREFIX}*-checkpoint-{step}")) and step not in checkpoints(self.root):
             step = -1  # the run has since gone back to an earlier checkpoint
         return newest_whole(self.root, after=step) or self.root
 
@@ -68,22 +79,22 @@ class ModelFolder(OutputFolder):
     def card_name(self) -> str | None:
         """The name of the model's card, however it has been edited. A README that was there first is not."""
         listed = [name for name in self.listed() if _CARD_NAMES.fullmatch(name) and (self.root / name).is_file()]
-        if listed or names.INDEX in self.file_list.entries:
+        if listed or INDEX in self.file_list.entries:
             return listed[-1] if listed else None
         return self._card_without_list()
 
     def read_info(self) -> ModelInfo:
         """Return what the model at the top records; an empty record if there is no readable model."""
         with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            return ModelInfo.from_config(json.loads((self.root / names.UNET_CONFIG).read_bytes()))
+            return ModelInfo.from_config(json.loads((self.root / UNET_CONFIG).read_bytes()))
         return ModelInfo()
 
     def name_for_new_card(self) -> str:
-        return names.README if self.is_free(names.README) else self.free_name(names.CARD_BESIDE_README)
+        return README if self.is_free(README) else self.free_name(CARD_BESIDE_README)
 
     def has_weights_of(self, other: Path) -> bool:
         with suppress(FileNotFoundError, NotADirectoryError):
-            return self.exists(names.INDEX) and checksum(self.root / names.WEIGHTS) == checksum(other / names.WEIGHTS)
+            return self.exists(INDEX) and checksum(self.root / WEIGHTS) == checksum(other / WEIGHTS)
         return False
 
     def check_takes_copy_of(self, source: Path, files: Sequence[str], overwrite: bool) -> bool:
@@ -91,8 +102,8 @@ class ModelFolder(OutputFolder):
         is_same = self.has_weights_of(source) or source.resolve() == self.model_location.resolve()
         if self.holds_a_run and not is_same:
             raise InputError(f"{self.root} holds another model's run; choose another {flag('output_dir')}")
-        self.check_free(files if is_same else (*files, names.SAMPLES))
-        if (self.exists(names.INDEX) or self.holds_a_run) and not overwrite:
+        self.check_free(files if is_same else (*files, SAMPLES))
+        if (self.exists(INDEX) or self.holds_a_run) and not overwrite:
             raise InputError(
                 f"{self.root} is not empty: it holds a model. Choose another {flag('output_dir')}, "
                 f"or replace that model with {flag('overwrite_output_dir', True)}"
@@ -104,19 +115,19 @@ class ModelFolder(OutputFolder):
     def _exported_step(self) -> int:
         """Return the step of the model at the top; -1 if there is none."""
         steps = self.read_info().history.steps
-        return steps if steps is not None and self.exists(names.INDEX) else -1
+        return steps if steps is not None and self.exists(INDEX) else -1
 
     def _card_without_list(self) -> str | None:
         """Find the card by its name and its looks. A run wrote it beside the README where that was someone else's."""
-        readme = self.root / names.README
-        if not self.exists(names.INDEX):
+        readme = self.root / README
+        if not self.exists(INDEX):
             return None
-        if not self.exists(names.RUN_MARKER):
-            return names.README if readme.is_file() else None
-        if (self.root / names.CARD_BESIDE_README).is_file():
-            return names.CARD_BESIDE_README
+        if not self.exists(RUN_MARKER):
+            return README if readme.is_file() else None
+        if (self.root / CARD_BESIDE_README).is_file():
+            return CARD_BESIDE_README
         is_card = readme.is_file() and any(sign in readme.read_bytes().replace(b"\0", b"") for sign in _CARD_SIGNS)
-        return names.README if is_card else None
+        return README if is_card else None
 
     def _entries_without_list(self) -> dict[str, Entry]:
         """List a run's files. Checkpoints prove themselves and equal weights at the top; the rest are presumed ours."""
@@ -127,13 +138,11 @@ class ModelFolder(OutputFolder):
             with suppress(InputError, OSError):
                 for name, expected in read_state(folder)["files"].items():
                     entries[f"{folder.name}/{name}"] = Entry((folder / name).stat().st_size, expected)
-                entries[f"{folder.name}/{names.STATE_JSON}"] = Entry.of(folder / names.STATE_JSON)
-        likely = [*names.MODEL_FILES, names.SAMPLES, self._card_without_list()] if self._exported_step() >= 0 else []
-        previews = [
-            f"{names.PREVIEWS}/{path.name}" for path in self.root.glob(f"{names.PREVIEWS}/step-{'[0-9]' * 7}.png")
-        ]
-        for name in filter(None, [*likely, names.RUN_MARKER, names.LOG, *previews]):
+                entries[f"{folder.name}/{STATE_JSON}"] = Entry.of(folder / STATE_JSON)
+        likely = [*MODEL_FILES, SAMPLES, self._card_without_list()] if self._exported_step() >= 0 else []
+        previews = [f"{PREVIEWS}/{path.name}" for path in self.root.glob(f"{PREVIEWS}/step-{'[0-9]' * 7}.png")]
+        for name in filter(None, [*likely, RUN_MARKER, LOG, *previews]):
             if (self.root / name).is_file():
-                is_proved = name == names.WEIGHTS and Entry.of(self.root / name) in entries.values()
+                is_proved = name == WEIGHTS and Entry.of(self.root / name) in entries.values()
                 entries[name] = Entry.of(self.root / name, "ours" if is_proved else "presumed")
         return entries

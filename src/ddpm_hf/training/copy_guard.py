@@ -47,8 +47,13 @@ class CopyGuard:
         self.copy_check = CopyCheck(data)
         self.first_images = FIRST_EPOCH * len(data.indices)
         pictures = data.pictures
-        reading = list(pictures.shape), config.center_crop, config.preserve_input_precision
-        self.source = PictureSet(len(pictures), pictures.unordered_digest, *reading)
+        self.source = PictureSet(
+            count=len(pictures),
+            digest=pictures.unordered_digest,
+            shape=list(pictures.shape),
+            center_crop=config.center_crop,
+            deep=config.preserve_input_precision,
+        )
         self.kept: DDPMPipeline | None = None
         self.kept_at: dict = {}  # its `steps`, `seconds` and `copies`
         self.streak = 0

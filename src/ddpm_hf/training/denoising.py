@@ -122,7 +122,6 @@ class DenoisingTask(Task):
         from_source = starts_fine_tuning and not pipeline.pairing and not uncleared_sources(pipeline)
         self.guide_keeper = GuideKeeper(pipeline, from_source) if config.autoguidance else None
         self.guard = CopyGuard(pipeline, config, data, bool(run.resumed))
-        self.keepers: list[Any] = [self.guard, *filter(None, [self.guide_keeper])]
         self.source = self.guard.source
         # A learned variance must see the true spread of x_0, and no other picture fits a paired one's condition.
         is_balanced = config.loss == "balanced" and own_loss is None
@@ -137,6 +136,11 @@ class DenoisingTask(Task):
         if not config.autoguidance:
             pipeline.guide = None
         self.further_networks = sum(keeper.kept_by(config.max_train_steps or math.inf) for keeper in self.keepers)
+
+    @property
+    def keepers(self) -> list[CopyGuard | GuideKeeper]:
+        """The parts that keep earlier states of the network."""
+        return [self.guard, self.guide_keeper] if self.guide_keeper else [self.guard]
 
     def batch(self, step: int, images_seen: int, pass_index: int) -> Batch:
         """Draw pictures, timesteps and noise. Timesteps are stratified over all the passes of the step."""

@@ -54,7 +54,7 @@ class Stepper:
 
     def step(self, step: int, images_seen: int, progress: float) -> dict[str, Tensor | float]:
         """Take optimizer step `step`, counted from 1, with `progress` of the run spent before it."""
-        while (loss := self._run_passes(step, images_seen)) is None:
+        while (loss := self._try_passes(step, images_seen)) is None:
             self._use_less_memory()
         rate = learning_rate_at(self.config, step, progress)
         decay = ema_decay_at(self.config, step)
@@ -62,22 +62,10 @@ class Stepper:
         grad_norm = (self.graphed or self.updater).step(rate, decay)
         return {"loss": loss, "grad_norm": grad_norm, "lr": rate, "ema_decay": decay}
 
-    def _run_passes(self, step: int, images_seen: int) -> Tensor | None:
+    def _try_passes(self, step: int, images_seen: int) -> Tensor | None:
         """Return the loss of a step's passes. If memory runs out, drop their gradients and return None."""
-        backward: Callable[[Batch], Tensor] = self._backward
-        if self.graphed:
-            phase = self.task.phase, self.micro_batches
-            backward = partial(self.graphed.backward, backward, phase=phase, records=can_record(self.task))
-        passes = self.config.gradient_accumulation_steps
         try:
-            loss = torch.zeros((), device=self.task.device)
-            for index in range(passes):
-                parts = self._micro_batches(step, images_seen, index * self.processes.count + self.processes.index)
-                for number, part in enumerate(parts, 1):
-                    is_last = index == passes - 1 and number == len(parts)
-                    with nullcontext() if is_last else self.accelerator.no_sync(self.network):
-                        loss += backward(part)
-            return loss
+            return self._run_passes(step, images_seen)
         except (RuntimeError, MemoryError) as error:
             # DistributedDataParallel cannot take a pass back, and the other processes would wait for its gradients.
             if not is_out_of_memory(error) or (self.processes.count > 1 and not self.graphed):
@@ -86,6 +74,21 @@ class Stepper:
         if self.graphed:
             self.graphed.flat.zero_()
         return None
+
+    def _run_passes(self, step: int, images_seen: int) -> Tensor:
+        backward: Callable[[Batch], Tensor] = self._backward
+        if self.graphed:
+            phase = self.task.phase, self.micro_batches
+            backward = partial(self.graphed.backward, backward, phase=phase, records=can_record(self.task))
+        passes = self.config.gradient_accumulation_steps
+        loss = torch.zeros((), device=self.task.device)
+        for index in range(passes):
+            parts = self._micro_batches(step, images_seen, index * self.processes.count + self.processes.index)
+            for number, part in enumerate(parts, 1):
+                is_last = index == passes - 1 and number == len(parts)
+                with nullcontext() if is_last else self.accelerator.no_sync(self.network):
+                    loss += backward(part)
+        return loss
 
     def _micro_batches(self, step: int, images_seen: int, pass_index: int) -> list[Batch]:
         """Split a pass. Its pictures, timesteps and noise do not depend on how it is split."""
