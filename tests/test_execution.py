@@ -63,14 +63,14 @@ def every_path(request, monkeypatch):
 
     def watch(owner, method):
         original = getattr(owner, method)
-        monkeypatch.setattr(owner, method, lambda *arguments: ran.add(owner.__name__) or original(*arguments))
+        monkeypatch.setattr(owner, method, lambda *args, **kwargs: ran.add(owner.__name__) or original(*args, **kwargs))
 
     for owner in (rewrite.RewrittenUNet, convolutions.PackedConv):
         watch(owner, "__call__")
     watch(norms._AffineNorm, "apply")
-    watch(winograd.Winograd, "apply")
+    watch(winograd, "convolve")
     can_pack = convolutions.runs_packed(torch.float32, torch.device("cpu"))
-    large = {"_AffineNorm", "Winograd"} if request.param == "large-input" else set()
+    large = {"_AffineNorm", winograd.__name__} if request.param == "large-input" else set()
     expected = {"RewrittenUNet", "PackedConv", *large} - (set() if can_pack else {"PackedConv"})
     return ran, expected
 
@@ -112,7 +112,7 @@ def test_bf16_gradients_are_close_with_and_without_recomputation(every_path):
         got = torch.autograd.grad(loss, list(unet.parameters()))
         assert relative_error(*(torch.cat([g.flatten() for g in side]) for side in (got, expected))) < 0.05
     ran, wanted = every_path
-    assert ran == wanted - {"PackedConv", "Winograd"}
+    assert ran == wanted - {"PackedConv", winograd.__name__}
 
 
 @pytest.mark.parametrize("config", [{}, {"act_fn": "mish"}], ids=["rewritten", "stock"])
@@ -232,6 +232,10 @@ def test_winograd_is_the_float64_convolution_within_rounding(shape, tiles, monke
     exact = torch.conv2d(x.double().permute(0, 3, 1, 2), weight.double(), bias.double(), padding=1).permute(0, 2, 3, 1)
     results = [(y, *torch.autograd.grad(y, leaves, of_y.to(y))) for y in (ours, exact)]
     assert max(relative_error(*pair) for pair in zip(*results)) < 3e-6
+    if convolutions.runs_packed(torch.float32, x.device):
+        with torch.no_grad():
+            packed = winograd.convolve(x, convolutions.packed_products(winograd.transform_kernel(weight), tiles), bias)
+        assert relative_error(packed, exact) < 3e-6
 
 
 @pytest.mark.parametrize("config", [{}, {"mid_block_add_attention": False, "use_quant_conv": False}], ids=str)

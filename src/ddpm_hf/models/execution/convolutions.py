@@ -1,6 +1,7 @@
 """Convolutions on channels-last tensors, each the exact equal of a stock layer, and the choice among them."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ...errors import first_line
 from ...runtime.devices import bf16_or_fp32
-from .winograd import Winograd, transform_kernel
+from . import winograd
 
 logger = logging.getLogger(__name__)
 
@@ -54,10 +55,12 @@ class PackedConv:
     The best order depends on the input's size; packed for another, a kernel is silently reordered at every call.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, mode: Mode, stride: tuple, padding: tuple | str) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, mode: Mode, stride: tuple, padding: tuple | str, groups: int = 1
+    ) -> None:
         weight, bias = mode.cast(weight, bias)
-        geometry = (padding, stride, ONE, 1)
-        packed = onednn._reorder_convolution_weight(weight, *geometry, _input_shape(mode, weight.shape[1]))
+        geometry = (padding, stride, ONE, groups)
+        packed = onednn._reorder_convolution_weight(weight, *geometry, _input_shape(mode, groups * weight.shape[1]))
         self.arguments = (packed, bias, *geometry)
 
     def __call__(self, x: Tensor, plus: Tensor | None = None) -> Tensor:
@@ -74,6 +77,18 @@ def packed_upsampling(taps: Tensor, bias: Tensor | None, mode: Mode) -> Callable
     return lambda x: onednn._convolution_transpose_pointwise(x, packed, bias, *geometry, "none", [], "")
 
 
+def packed_products(kernel: Tensor, tiles: int) -> Callable[[Tensor], Tensor]:
+    """Return Winograd's 36 matrix products as one grouped 1x1 convolution of a row of tiles, with packed weights."""
+    mode = Mode(torch.float32, size=(1, 1, tiles))
+    grouped = PackedConv(kernel.flatten(0, 1)[:, :, None, None], None, mode, ONE, ZERO, groups=len(kernel))
+
+    def mix(points: Tensor) -> Tensor:
+        row = points.view(1, 1, len(points), -1).permute(0, 3, 1, 2)
+        return grouped(row).permute(0, 2, 3, 1).reshape(*points.shape[:2], -1)
+
+    return mix
+
+
 def try_packing() -> None:
     """Raise an error if this PyTorch lacks one of the operators above, or calls it differently."""
     mode = Mode(torch.float32, size=(1, 2, 2))
@@ -86,7 +101,7 @@ def try_packing() -> None:
 # Below these, Winograd's transforms cost more than it saves: the harmonic mean of a layer's channels, and the 4x4
 # tiles of a call. Training transforms each kernel and its gradient at every step, so it needs more tiles.
 WINOGRAD_MIN_CHANNELS = 96
-WINOGRAD_MIN_TILES = 32
+WINOGRAD_MIN_TILES = 16
 WINOGRAD_MIN_TRAINING_TILES = 64
 
 
@@ -112,8 +127,14 @@ class WideConv:
         self.module, self.mode = module, mode
 
     @cached_property
-    def kernel(self) -> Tensor:
-        return transform_kernel(self.module.weight)
+    def by_winograd(self) -> Callable[[Tensor], Tensor]:
+        """The layer for (B, H, W, C)."""
+        kernel, bias = winograd.transform_kernel(self.module.weight), self.module.bias
+        assert bias is not None  # diffusers' 3x3 layers all have one
+        if self.mode.size is None:
+            return lambda x: winograd.Winograd.apply(x, kernel, bias)
+        tiles = min(winograd.PART_TILES, math.ceil(math.prod(self.mode.size) / 16))
+        return partial(winograd.convolve, mix=packed_products(kernel, tiles), bias=bias)
 
     @cached_property
     def direct(self) -> Layer:
@@ -124,7 +145,7 @@ class WideConv:
         least = WINOGRAD_MIN_TRAINING_TILES if self.mode.training else WINOGRAD_MIN_TILES
         if height % 4 or width % 4 or count * height * width < 16 * least:
             return self.direct(x, plus)
-        y = Winograd.apply(x.permute(0, 2, 3, 1), self.kernel, self.module.bias).permute(0, 3, 1, 2)
+        y = self.by_winograd(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         return y if plus is None else y + plus if y.requires_grad else y.add_(plus)
 
 

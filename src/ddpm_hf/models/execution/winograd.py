@@ -4,7 +4,8 @@ Each 6x6 tile of the input, and each kernel, is taken to 36 points. At each poin
 product, and the 36 results give a 4x4 tile of the output. Every transform is a matrix product too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -25,42 +26,42 @@ def _evaluation(terms: int) -> Tensor:
     return torch.from_numpy(np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]]))
 
 
-# Along one side, by Toom and Cook's construction: (6, 6), (6, 3) and (4, 6).
-OF_INPUT = _evaluation(6).inverse().T.float()
-OF_KERNEL = _evaluation(3).float()
-OF_OUTPUT = _evaluation(4).T.float()
+def _along_both_sides(matrix: Tensor) -> Tensor:
+    """Turn the transform of a row into that of a flattened square."""
+    return torch.kron(matrix.contiguous(), matrix.contiguous()).float()
 
 
-def _transform(matrix: Tensor, x: Tensor) -> Tensor:
-    """Apply `matrix` along both sides of tiles that are laid out as (side, side, ...). The result has three axes."""
-    side = matrix.shape[1]
-    return matrix @ (matrix @ x.reshape(side, -1)).view(len(matrix), side, -1)
+# By Toom and Cook's construction: (36, 36), (36, 9) and (16, 36).
+OF_INPUT = _along_both_sides(_evaluation(6).inverse().T)
+OF_KERNEL = _along_both_sides(_evaluation(3))
+OF_OUTPUT = _along_both_sides(_evaluation(4).T)
 
 
 def transform_kernel(weight: Tensor) -> Tensor:
-    """Turn (K, C, 3, 3) into (36, C, K)."""
-    return _transform(OF_KERNEL, weight.float().permute(2, 3, 1, 0)).view(36, weight.shape[1], len(weight))
+    """Turn (K, C, 3, 3) into (36, K, C)."""
+    return (OF_KERNEL @ weight.float().permute(2, 3, 0, 1).reshape(9, -1)).view(36, *weight.shape[:2])
 
 
-def _tiles(x: Tensor, top: int, end: int) -> Tensor:
-    """Turn some rows of (B, H, W, C), with the pixels around them, into (36, tiles, C)."""
+def _transform(matrix: Tensor, tiles: Tensor) -> Tensor:
+    """Apply `matrix` to the pixels or points of each tile. Channels come last, and the result has three axes."""
+    tiles = tiles.reshape(-1, matrix.shape[1], tiles.shape[-1])
+    return torch.bmm(matrix.expand(len(tiles), -1, -1), tiles)
+
+
+def _tiles(x: Tensor, side: int = 4) -> Tensor:
+    """View (B, H, W, C) as (B, rows, columns, side, side, C), with a tile at every fourth pixel."""
+    return x.unfold(1, side, 4).unfold(2, side, 4).movedim(3, 5)
+
+
+def _points(x: Tensor, top: int, end: int) -> Tensor:
+    """Turn some rows of (B, H, W, C), with the pixels around them, into (tiles, 36, C)."""
     padded = F.pad(x[:, max(0, top - 1) : end + 1], (0, 0, 1, 1, int(top == 0), int(end == x.shape[1])))
-    rows = OF_INPUT @ padded.flatten(2).unfold(1, 6, 4).mT  # (B, rows of tiles, 6, (W + 2) C)
-    tiles = rows.unflatten(3, padded.shape[2:]).unfold(3, 6, 4).permute(2, 5, 0, 1, 3, 4)  # (6, 6, B, rows, W/4, C)
-    return (OF_INPUT @ tiles.reshape(6, 6, -1)).view(36, -1, x.shape[3])
+    return _transform(OF_INPUT, _tiles(padded, 6))
 
 
-def _untile(mixed: Tensor, y: Tensor) -> Tensor:
-    """Turn (36, tiles, K) into the rows `y`, (B, H, W, K). Each product is batched so that nothing has to be copied."""
-    outputs = y.shape[3]
-    rows = mixed.view(6, -1, y.shape[2] // 4 * outputs).transpose(0, 1)  # (6 B H/4, 6, W/4 K)
-    columns = (OF_OUTPUT @ rows).view(6, -1, outputs).transpose(0, 1)  # (B H W/4, 6, K)
-    return torch.bmm(OF_OUTPUT.expand(len(columns), 4, 6), columns, out=y.view(-1, 4, outputs))
-
-
-def _by_place(x: Tensor) -> Tensor:
-    """View (B, H, W, C) as (4, 4, B, H/4, W/4, C)."""
-    return x.unflatten(2, (-1, 4)).unflatten(1, (-1, 4)).permute(2, 4, 0, 1, 3, 5)
+def _mix(points: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply (tiles, 36, C) by each point's own matrix, (36, C, K)."""
+    return torch.bmm(points.transpose(0, 1), matrices).transpose(0, 1)
 
 
 def _parts(x: Tensor) -> Iterator[tuple[slice, int, int]]:
@@ -72,32 +73,37 @@ def _parts(x: Tensor) -> Iterator[tuple[slice, int, int]]:
         yield slice(first, first + pictures), top, min(height, top + rows)
 
 
+def convolve(x: Tensor, mix: Callable[[Tensor], Tensor], bias: Tensor) -> Tensor:
+    """Convolve x (B, H, W, C), whose sides are multiples of 4. `mix` applies the transformed kernel to points."""
+    y = x.new_empty(*x.shape[:3], len(bias))
+    for pictures, top, end in _parts(y):
+        tiles = _tiles(y[pictures, top:end])
+        mixed = mix(_points(x[pictures], top, end))
+        torch.add(_transform(OF_OUTPUT, mixed).view_as(tiles), bias, out=tiles)
+    return y
+
+
 class Winograd(torch.autograd.Function):
-    """The convolution of x (B, H, W, C) with a transformed kernel, and a bias. H and W are multiples of 4."""
+    """`convolve` with a transformed kernel, and its gradients."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(x, kernel)
-        y = x.new_empty(*x.shape[:3], kernel.shape[2])
-        for pictures, top, end in _parts(y):
-            _untile(torch.bmm(_tiles(x[pictures], top, end), kernel), y[pictures, top:end]).add_(bias)
-        return y
+        return convolve(x, partial(_mix, matrices=kernel.mT), bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, of_y: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         x, kernel = ctx.saved_tensors
-        count, height, width, outputs = of_y.shape
-        of_x, of_kernel = x.new_zeros(count, height + 4, width + 4, kernel.shape[1]), torch.empty_like(kernel)
-        for number, (pictures, top, end) in enumerate(_parts(of_y)):
-            of_mixed = _transform(OF_OUTPUT.T, _by_place(of_y[pictures, top:end])).view(36, -1, outputs)
-            of_kernel.baddbmm_(_tiles(x[pictures], top, end).mT, of_mixed, beta=int(number > 0))
-            of_tiles = _transform(OF_INPUT.T, torch.bmm(of_mixed, kernel.mT))
-            of_tiles = of_tiles.view(6, 6, -1, (end - top) // 4, width // 4, kernel.shape[1])
-            # A tile's last two rows and columns are the first two of its neighbours.
-            places = _by_place(of_x[pictures, top : end + 4])
-            places[:, :, :, :-1, :-1] += of_tiles[:4, :4]
-            places[:2, :, :, 1:, :-1] += of_tiles[4:, :4]
-            places[:, :2, :, :-1, 1:] += of_tiles[:4, 4:]
-            places[:2, :2, :, 1:, 1:] += of_tiles[4:, 4:]
-        return of_x[:, 1 : height + 1, 1 : width + 1].contiguous(), of_kernel, of_y.sum((0, 1, 2))
+        count, height, width, channels = x.shape
+        of_x, of_kernel = x.new_zeros(count, height + 2, width + 2, channels), torch.empty_like(kernel)
+        for number, (pictures, top, end) in enumerate(_parts(x)):
+            of_mixed = _transform(OF_OUTPUT.T, _tiles(of_y[pictures, top:end]))
+            points = _points(x[pictures], top, end)
+            of_kernel.baddbmm_(of_mixed.permute(1, 2, 0), points.transpose(0, 1), beta=int(number > 0))
+            places = _tiles(of_x[pictures, top : end + 2], 6)
+            of_tiles = _transform(OF_INPUT.T, _mix(of_mixed, kernel)).view_as(places)
+            # A tile's last two rows and columns are the first two of its neighbours, so they are added apart.
+            for rows, columns in product((slice(4), slice(4, 6)), repeat=2):
+                places[..., rows, columns, :] += of_tiles[..., rows, columns, :]
+        return of_x[:, 1:-1, 1:-1].contiguous(), of_kernel, of_y.sum((0, 1, 2))
