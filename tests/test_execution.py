@@ -194,6 +194,14 @@ def test_the_gpu_kernels_are_right_in_tritons_interpreter():
     assert python(ROOT / "tests/kernel_checks.py", env={"TRITON_INTERPRET": "1"}).stdout == "checked\n"
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(platform.system() != "Linux", reason="Triton is built for Linux")
+@pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (90, "bfloat16")], ids=["T4", "H100"])
+def test_the_gpu_kernels_compile_for_real_cards_and_each_norm_only_once(capability, dtype, tmp_path):
+    built = python(ROOT / "tests/kernel_builds.py", capability, dtype, env={"TRITON_CACHE_DIR": str(tmp_path)})
+    assert built.stdout.split() == ["add_bias", "add_bias", "norm_backward", "norm_forward", "sum_pixels", "sum_pixels"]
+
+
 def test_dropout_keeps_its_share_and_the_mean():
     torch.manual_seed(0)
     dropped = rewrite._dropout(torch.ones(7, 33, 31, 31).contiguous(memory_format=torch.channels_last), 0.1)
