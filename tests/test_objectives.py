@@ -107,19 +107,21 @@ def test_stable_target_is_the_posterior_mean_over_the_peers():
     torch.testing.assert_close(diffusion.q_sample(mean, t, mean_noise), x_t)
 
 
-def test_the_balanced_loss_is_the_error_in_v_with_a_limit_on_the_weight_of_epsilon():
+def test_the_balanced_loss_is_the_error_in_v_with_limits_on_the_weights_of_epsilon():
     generator = torch.Generator().manual_seed(0)
     x0, noise, guess = torch.randn(3, 5, 3, 4, 4, generator=generator, dtype=torch.float64)
-    t = torch.tensor([0, 10, 300, 700, 999])
+    t = torch.tensor([0, 300, 500, 700, 999])
     alpha_bar = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64), 0)[t].view(-1, 1, 1, 1)
     signal, spread = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
     x_t = signal * x0 + spread * noise
-    expected = (guess - (signal * noise - spread * x0)).square().mean((1, 2, 3))
+    # By Parseval's theorem these sum to the mean squared error. The first frequency is the mean colour.
+    powers = torch.fft.fft2(guess - (signal * noise - spread * x0), norm="forward").abs().square().mean(1).flatten(1)
+    limits = torch.tensor([50] + [6] * 15)
     outputs = {"v_prediction": guess, "epsilon": spread * x_t + signal * guess}
     for kind, output in outputs.items():
         objective = Objective(DDPMScheduler(prediction_type=kind).diffusion, "balanced")
-        share = (30 * alpha_bar.flatten()).clamp(max=1) if kind == "epsilon" else 1
-        torch.testing.assert_close(objective(output, x0, x_t, noise, t), share * expected)
+        share = (limits * alpha_bar.view(-1, 1)).clamp(max=1) if kind == "epsilon" else 1
+        torch.testing.assert_close(objective(output, x0, x_t, noise, t), (share * powers).sum(1))
 
 
 def test_balanced_timesteps_follow_their_density():

@@ -22,7 +22,8 @@ LOSSES = ("balanced", "simple", "bound", "hybrid")
 # and a bump (height, centre and width in log-SNR) where a picture's overall colour is decided.
 BALANCED_FLOOR, COLOUR_BUMP = 0.02, (0.3, -4.0, 1.6)
 # The error in v is that in ε over ᾱ. Without a limit, the noisiest timesteps would drown the rest for a network of ε.
-MAX_EPSILON_WEIGHT = 30.0
+# They decide a picture's mean colour, whose error is one value in many and so can take a higher limit.
+MAX_EPSILON_WEIGHT, MAX_COLOUR_WEIGHT = 6.0, 50.0
 
 
 def _bits_per_dim(nats: Tensor) -> Tensor:
@@ -151,8 +152,13 @@ class Objective:
             return len(diffusion) * bound_term(diffusion, diffusion.predict(output, x_t, t), x0, x_t, t)
         loss = output_error(diffusion, output, x0, noise, t)
         if self.loss == "balanced":
-            limit = MAX_EPSILON_WEIGHT if diffusion.prediction_type == "epsilon" else math.inf
-            loss = loss * per_picture(error_ratio(diffusion, t, "v_prediction").clamp(max=limit), loss)
+            weight = per_picture(error_ratio(diffusion, t, "v_prediction"), loss)
+            if diffusion.prediction_type == "epsilon":
+                of_colour = (output[:, : x0.shape[1]] - noise).mean((2, 3)).square().mean(1)
+                of_rest = loss - of_colour
+                loss = of_colour * weight.clamp(max=MAX_COLOUR_WEIGHT) + of_rest * weight.clamp(max=MAX_EPSILON_WEIGHT)
+            else:
+                loss = loss * weight
         elif diffusion.prediction_type == "sample":
             # As diffusers' script does: x_0's error weighted by the SNR is ε's.
             loss = loss * per_picture(error_ratio(diffusion, t, "epsilon"), loss)
