@@ -113,7 +113,7 @@ def test_a_model_learns_the_mean_spread_and_correlation_of_a_field(tmp_path):
     a, b = random.standard_normal((2, 600, 8, 8))
     x = np.stack([300 + 20 * a, -0.002 + 0.001 * (0.8 * a + 0.6 * b)], -1).astype(np.float32)
     config = TrainConfig(
-        output_dir=tmp_path, model="latent", max_train_steps=150, autoguidance=False, allow_copies=True
+        output_dir=tmp_path, model="latent", max_train_steps=300, autoguidance=False, allow_copies=True
     )
     drawn = train(config, dataset=x).pipeline(64, seeded(), 20, "data").images.reshape(-1, 2)
     assert drawn.dtype == np.float32 and np.abs((drawn.mean(0) - [300, -0.002]) / [20, 0.001]).max() < 0.15
