@@ -109,8 +109,8 @@ def test_stable_target_is_the_posterior_mean_over_the_peers():
 
 def test_the_balanced_loss_is_the_error_in_v_with_limits_on_the_weights_of_epsilon():
     generator = torch.Generator().manual_seed(0)
-    x0, noise, guess = torch.randn(3, 5, 3, 4, 4, generator=generator, dtype=torch.float64)
-    t = torch.tensor([0, 300, 500, 700, 999])
+    x0, noise, guess = torch.randn(3, 6, 3, 4, 4, generator=generator, dtype=torch.float64)
+    t = torch.tensor([0, 10, 300, 500, 700, 999])
     alpha_bar = torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64), 0)[t].view(-1, 1, 1, 1)
     signal, spread = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
     x_t = signal * x0 + spread * noise
